@@ -5,4 +5,15 @@ from planner.packing import Buffer, lower_bound, pack
 from planner.plan import Plan
 from planner.records import Op, Placement, Tensor
 
-__all__ = ["BudgetError", "Buffer", "GraphError", "Op", "Placement", "Plan", "PlanError", "Tensor", "lower_bound", "pack"]
+__all__ = [
+    "BudgetError",
+    "Buffer",
+    "GraphError",
+    "Op",
+    "Placement",
+    "Plan",
+    "PlanError",
+    "Tensor",
+    "lower_bound",
+    "pack",
+]
