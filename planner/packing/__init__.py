@@ -1,13 +1,22 @@
 """Give buffers offsets in one arena, so that no two that are alive together overlap."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from planner.packing.greedy import first_fit, skyline
-from planner.packing.problem import Buffer, Problem
+from planner.packing.problem import Buffer, Ints, Problem
+from planner.packing.search import search
 
 __all__ = ["Buffer", "lower_bound", "pack"]
+
+#: Without a time limit, further passes stop this close to the lower bound, and the search at `_GOOD`.
+_EXCELLENT, _GOOD = 1.001, 1.01
+#: Without a time limit, the search makes at most this many decisions, and fewer where each costs more.
+_DECISIONS, _DECISIONS_TIMES_BUFFERS = 20_000, 150_000_000
+#: First-fit takes quadratic time, so larger problems go without it.
+_FIRST_FIT_BUFFERS = 20_000
 
 
 def lower_bound(buffers: Iterable[Buffer], *, alignment: int = 64) -> int:
@@ -16,14 +25,53 @@ def lower_bound(buffers: Iterable[Buffer], *, alignment: int = 64) -> int:
 
 
 def pack(buffers: Iterable[Buffer], *, alignment: int = 64, time_limit: float | None = None) -> dict[str, int]:
-    """Offsets by name, each a multiple of `alignment`."""
+    """Offsets by name, each a multiple of `alignment`.
+
+    Without `time_limit` the result is always the same: a few one-pass heuristics, and a bounded search only if they
+    end more than 1% above the lower bound. With it, the search goes on for up to that many seconds, or until it
+    reaches the bound. The first pass always finishes, however short the limit.
+
+    >>> pack([Buffer("early", 64, start=0, stop=2), Buffer("late", 64, start=2, stop=5)])
+    {'early': 0, 'late': 0}
+    """
+    began = time.monotonic()
     buffers = list(buffers)
     problem = Problem.of(buffers, alignment)
-    length = problem.stop - problem.start
-    longest, largest = np.lexsort((-problem.size, -length)), np.lexsort((-length, -problem.size))
-    best = skyline(problem, longest)
-    for place, order in ((first_fit, largest), (skyline, largest), (first_fit, longest)):
-        if problem.height(best) <= problem.bound * 1.001:
+    offsets = _pack_quickly(problem) if time_limit is None else _pack_until(problem, began + time_limit)
+    return {buffer.name: 0 for buffer in buffers} | dict(zip(problem.names, offsets.tolist(), strict=True))
+
+
+def _pack_quickly(problem: Problem) -> Ints:
+    for best in _passes(problem):
+        if problem.height(best) <= problem.bound * _EXCELLENT:
+            return best
+    decisions = min(_DECISIONS, _DECISIONS_TIMES_BUFFERS // len(best))
+    if decisions < len(best):  # Too few to place every buffer once.
+        return best
+    for _, found in zip(range(decisions), search(problem, best, int(problem.bound * _GOOD)), strict=False):
+        best = found
+    return best
+
+
+def _pack_until(problem: Problem, deadline: float) -> Ints:
+    for best in _passes(problem):
+        if problem.height(best) == problem.bound or time.monotonic() > deadline:
+            return best
+    for found in search(problem, best, problem.bound):
+        best = found
+        if time.monotonic() > deadline:
             break
-        best = min(best, place(problem, order), key=problem.height)
-    return {b.name: 0 for b in buffers} | dict(zip(problem.names, best.tolist(), strict=True))
+    return best
+
+
+def _passes(problem: Problem) -> Iterator[Ints]:
+    """The best offsets so far after each one-pass heuristic, likeliest winner first."""
+    size, length = problem.size, problem.stop - problem.start
+    largest, longest = np.lexsort((-length, -size)), np.lexsort((-size, -length))
+    by_area = np.argsort(-size.astype(float) * length, kind="stable")
+    best = skyline(problem, largest)
+    yield best
+    for place, order in ((skyline, by_area), (skyline, longest), (first_fit, largest), (first_fit, longest)):
+        if place is not first_fit or len(size) <= _FIRST_FIT_BUFFERS:
+            best = min(best, place(problem, order), key=problem.height)
+            yield best

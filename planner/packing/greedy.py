@@ -3,6 +3,7 @@
 import heapq
 
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.packing.problem import Ints, Problem
 
@@ -31,7 +32,8 @@ def first_fit(problem: Problem, order: Ints) -> Ints:
 def skyline(problem: Problem, order: Ints) -> Ints:
     """Fill from the bottom up: the lowest ledge takes the first buffer in `order` that lies within it."""
     count, sections = len(order), len(problem.load)
-    rank = np.empty_like(order)
+    # Scanning these two is most of the time on large problems, and 32 bits halve it.
+    rank, stops = np.empty(count, np.int32), problem.stop.astype(np.int32)
     rank[order] = np.arange(count)
     first_from = np.searchsorted(problem.start, np.arange(sections + 1)).tolist()
     size, start, stop = problem.size.tolist(), problem.start.tolist(), problem.stop.tolist()
@@ -40,8 +42,7 @@ def skyline(problem: Problem, order: Ints) -> Ints:
     while count:
         level, left, right = ledges.pop_lowest()
         lo, hi = first_from[left], first_from[right]
-        within = np.where(problem.stop[lo:hi] <= right, rank[lo:hi], len(order))
-        best = within.min(initial=len(order))
+        best = _first_within(rank[lo:hi], stops[lo:hi], right, len(order))
         if best == len(order):
             ledges.add(ledges.lower_neighbour(left, right), left, right)
             continue
@@ -52,6 +53,14 @@ def skyline(problem: Problem, order: Ints) -> Ints:
         ledges.add(level, stop[chosen], right)
         ledges.add(level + size[chosen], start[chosen], stop[chosen])
     return offsets
+
+
+def _first_within(rank: NDArray[np.int32], stops: NDArray[np.int32], right: int, none: int) -> int:
+    if not len(rank):
+        return none
+    # Usually the first of all fits, and finding it takes a fraction of the time of filtering.
+    first = rank.argmin()
+    return int(rank[first] if stops[first] <= right else np.maximum(rank, (stops > right) * np.int32(none)).min())
 
 
 class _Ledges:
