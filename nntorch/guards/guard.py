@@ -1,0 +1,45 @@
+"""The condition under which a trace is valid, and the Python writes that go with running it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nntorch.guards.bulk import Bulk
+from nntorch.guards.facts import Fact
+
+
+class Guard:
+    def __init__(self, facts: Sequence[Fact], writes: Sequence[tuple[Fact, Any]] = ()) -> None:
+        self._facts, self._writes = facts, writes
+        self._broken: Fact | None = None
+        self._bulk = self._compile()
+
+    def holds(self) -> bool:
+        """True when plain PyTorch would now do what was traced."""
+        # A cached plan for the other train mode is asked at every step, and fails for the same reason each time.
+        if self._broken is not None and not self._broken.holds():
+            return False
+        self._broken = None
+        if self._bulk.unmoved():
+            return True
+        self._broken = next((fact for fact in self._facts if not fact.holds()), None)
+        if self._broken is None:
+            self._bulk = self._compile()
+        return self._broken is None
+
+    def changed(self) -> str:
+        """What differs from the time of the trace, or "" if nothing does."""
+        broken = [fact for fact in self._facts if not fact.holds()]
+        more = f", and {len(broken) - 3} more" if len(broken) > 3 else ""
+        return "; ".join(fact.describe() for fact in broken[:3]) + more
+
+    def commit(self) -> None:
+        """Make the forward's own writes to Python state. Call it once after each step that ran from the trace."""
+        for fact, value in self._writes:
+            fact.write(value)
+
+    def _compile(self) -> Bulk:
+        bulk = Bulk()
+        for fact in self._facts:
+            fact.add_to(bulk)
+        bulk.seal()
+        return bulk
