@@ -1,0 +1,1 @@
+"""Workloads, and the measurement of their memory and speed."""
