@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from os import PathLike
 
+from planner.outline import Node
 from planner.records import Op, Tensor
 
 
@@ -34,6 +36,8 @@ class Plan:
     unplanned_bytes: int = 0
     #: Estimated seconds of the fastest plan of this step, to set beside `seconds`. 0 if unknown.
     fastest_seconds: float = 0.0
+    #: The forward pass as a graph of nodes, for drawing.
+    nodes: tuple[Node, ...] = field(default=(), repr=False)
 
     @cached_property
     def parts(self) -> dict[str, int]:
@@ -84,3 +88,42 @@ class Plan:
             and any(placement.start <= step < placement.stop for placement in tensor.placements)
         ]
         return sorted(alive, key=lambda tensor: -tensor.nbytes)
+
+    # The methods below import on use, so that planning does not pay for the libraries that validate and draw.
+
+    def to_json(self) -> str:
+        """The whole plan as versioned JSON, which `from_json` reads back."""
+        from planner.planfile import dumps
+
+        return dumps(self)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Plan":
+        """Raises ValueError, naming the cause, unless `text` is a consistent plan."""
+        from planner.planfile import loads
+
+        return loads(text)
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> "Plan":
+        """Read a plan that was saved as .json."""
+        from planner.planfile import load
+
+        return load(path)
+
+    def save(self, path: str | PathLike[str], *, title: str = "Memory plan") -> None:
+        """Write the plan in the format of the file's suffix: .html, .svg, .png, .dot or .json."""
+        from planner.report import save
+
+        save(self, path, title=title)
+
+    def show(self, *, title: str = "Memory plan") -> None:
+        """Print the report in the terminal."""
+        from planner.report.terminal import show
+
+        show(self, title)
+
+    def _repr_html_(self) -> str:
+        from planner.report.page import frame
+
+        return frame(self)
