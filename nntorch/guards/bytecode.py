@@ -15,7 +15,6 @@ _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
 _CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _NAMES_AS_STRINGS = {"__dict__", "attrgetter", "methodcaller"}
-_ATTRIBUTE_HOOKS = {"__getattribute__", "__getattr__", "__setattr__", "__delattr__"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,6 @@ class Line:
     imports: list[str] = field(default_factory=list)  # With a leading dot for each level of a relative import.
     paths: list[Expression] = field(default_factory=list)  # Each `variable.attribute.attribute`.
     exposed: list[Expression] = field(default_factory=list)  # Each `x` of an `x.__dict__` that is used whole.
-    forwards_names: bool = False  # It passes a variable to `__getattribute__` or the like.
 
 
 class Listing:
@@ -68,7 +66,6 @@ class Listing:
             for op in (self.ops[index] for index in indices if self.ops[index].name == "CONSTANT"):
                 texts = op.argument if isinstance(op.argument, tuple) else (op.argument,)
                 line.loads.update(name for text in texts if isinstance(text, str) for name in text.split("."))
-        line.forwards_names = not _ATTRIBUTE_HOOKS.isdisjoint(line.loads)
         return line
 
     def _read_op(self, index: int, line: Line) -> None:

@@ -41,12 +41,13 @@ _CHECKPOINT = (
 )
 _ITERATOR_REMEDY = "Take the next item outside the step and pass it in as an argument."
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime")
-_FORBIDDEN = {
+_FORBIDDEN: dict[Any, tuple[str, str]] = {
     **{getattr(time, name + unit, None): _CLOCK for name in _CLOCKS for unit in ("", "_ns")},
     **dict.fromkeys([time.localtime, time.gmtime, time.ctime, time.strftime], _CLOCK),
     os.urandom: RANDOM,
 }
 _REFLECTIVE = (getattr, hasattr, setattr, delattr)
+_GETTERS, _SETTERS = {"__getattribute__", "__getattr__"}, {"__setattr__", "__delattr__"}
 _MODULE_GETATTR = torch.nn.Module.__getattr__.__code__  # The caller's line has already given the name.
 
 
@@ -152,8 +153,7 @@ class Observer:
         if event == "line":
             listing = self._listing(frame.f_code)
             line = listing.lines.get(frame.f_lineno) or self._first_time(listing.read_line(frame.f_lineno), frame)
-            if line.exposed or line.forwards_names:
-                self._reflect(line, frame)
+            self._reflect(line, frame)
             if self._imports:
                 self._visit_imports()
             if self.state.iterators:
@@ -177,10 +177,14 @@ class Observer:
                 self.state.visit(sys.modules[reached], reached)
 
     def _reflect(self, line: Line, frame: FrameType) -> None:
-        if line.forwards_names:
-            self.state.use([value for value in frame.f_locals.values() if type(value) is str])
-        for expression in line.exposed if not _is_torch(frame) else ():
-            self._expose(evaluate(expression, frame))
+        # Calls to the likes of `object.__getattribute__` raise no profile event, so any string at hand may be a name.
+        if not _GETTERS.isdisjoint(line.loads):
+            self.state.use(_strings(frame))
+        if not _SETTERS.isdisjoint(line.loads):
+            self.state.use((), _strings(frame))
+        if line.exposed and not _is_torch(frame):
+            for expression in line.exposed:
+                self._expose(evaluate(expression, frame))
 
     def _expose(self, owner: object) -> None:
         if owner is UNKNOWN:
@@ -239,6 +243,10 @@ class Observer:
                 self.state.use([name])
             elif not _is_torch(frame):
                 self._expose(owner)
+
+
+def _strings(frame: FrameType) -> list[str]:
+    return [value for value in frame.f_locals.values() if type(value) is str]
 
 
 def _is_torch(frame: FrameType) -> bool:

@@ -21,6 +21,7 @@ class _Call:
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     results: list[Tensor]
+    read: set[int]
     written: set[int]
 
 
@@ -40,6 +41,7 @@ class Origins(TorchFunctionMode):
         self._draws = _Draws()
         self._levels: dict[int, int] = {}
         self._used: set[int] = set()
+        self._updated: set[int] = set()  # The memory of real tensors that the run writes.
         self._calls: list[_Call] = []
         self._alive: list[Tensor] = []  # Keeps the keys unique.
 
@@ -76,21 +78,30 @@ class Origins(TorchFunctionMode):
         level = max([WEIGHTS if drew else CONSTANT, *map(self.level, sources)])
         self._alive += inputs + results
         self._used.update(map(id, sources))
-        # A real buffer that meets the batch may be written, as batch norm's are, without saying so.
+        # Batch and instance norm write their running statistics without saying so.
         buffers = [tensor for tensor in sources if not is_traced(tensor) and not tensor.requires_grad]
         written = {_memory(tensor) for tensor in results + mutated}
-        for key in written | {_memory(tensor) for tensor in buffers if "norm" in name}:
+        hidden = {_memory(tensor) for tensor in buffers if "norm" in name}
+        self._updated |= hidden | {_memory(tensor) for tensor in mutated if not is_traced(tensor)}
+        for key in written | hidden:
             self._levels[key] = max(level, self._levels.get(key, CONSTANT))
         if level == CONSTANT:
-            self._calls.append(_Call(func, arguments, results, written))
+            self._calls.append(_Call(func, arguments, results, set(map(_memory, sources)), written))
 
-    def compute(self, wanted: Iterable[Tensor]) -> dict[int, Tensor]:
-        """Real values for traced tensors of level CONSTANT, by their ids."""
-        needed, calls = set(map(_memory, wanted)), []
+    def is_steady(self, tensors: Iterable[Tensor]) -> bool:
+        """True if these constants come from no buffer that the step updates."""
+        return all(self._updated.isdisjoint(call.read) for call in self._calls_behind(tensors))
+
+    def _calls_behind(self, tensors: Iterable[Tensor]) -> list[_Call]:
+        needed, calls = set(map(_memory, tensors)), []
         for call in reversed(self._calls):
             if needed & call.written:
                 calls.append(call)
-                needed.update(_memory(t) for t in _tensors(call.arguments) if self.level(t) == CONSTANT)
+                needed |= call.read
+        return calls[::-1]
+
+    def compute(self, wanted: Iterable[Tensor]) -> dict[int, Tensor]:
+        """Real values for traced tensors of level CONSTANT, by their ids."""
         values: dict[int, Tensor] = {}
 
         def real(tensor: Tensor) -> Tensor:
@@ -98,7 +109,7 @@ class Origins(TorchFunctionMode):
                 values[id(tensor)] = stand_in(tensor) if is_traced(tensor) else tensor.clone()
             return values[id(tensor)]
 
-        for call in reversed(calls):
+        for call in self._calls_behind(wanted):
             args, kwargs = tree_map_only(Tensor, real, call.arguments)
             values.update(zip(map(id, call.results), _tensors(call.function(*args, **kwargs)), strict=True))
         return values

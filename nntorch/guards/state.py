@@ -12,7 +12,7 @@ import random
 import sys
 import threading
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import (
@@ -34,7 +34,7 @@ from torch import nn
 from nntorch.guards.facts import Class, Fact, Field, Items, NoNewNames, Reading, Slot, TensorHooks
 from nntorch.guards.frames import library_module
 from nntorch.guards.switches import switches
-from nntorch.guards.values import MISSING, is_atom, is_traced
+from nntorch.guards.values import MISSING, is_atom, is_traced, traced_in
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Names that are used without appearing in any line.
@@ -43,7 +43,7 @@ _IMPLICIT = (
     *("__call__", "__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "__bool__"),
 )
 _CONTAINERS = (OrderedDict, dict, list, deque, set, bytearray)
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(tuple, frozenset, slice, MethodType, staticmethod, classmethod, property, functools.partial, MappingProxyType),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
@@ -74,6 +74,7 @@ class State:
         self._namespaces: dict[int, Namespace] = {}
         self._ran: dict[int, CodeType] = {}
         self._waiting: dict[str | int, list[Callable[[], None]]] = defaultdict(list)  # For a name, or a code's id.
+        self._holders: Counter[int] = Counter()
         self._queue: deque[tuple[Any, str]] = deque()
         self.use(_IMPLICIT)
         self.use_globals(vars(nn.modules.module), [f"_global{name}" for name in _MODULE_HOOKS])
@@ -125,6 +126,7 @@ class State:
                 value = namespace.space[key]
                 if isinstance(namespace.owner, ModuleType) and isinstance(value, ModuleType | type | FunctionType):
                     namespace.slots[key].value = value  # A lazy import, which is not the forward's doing.
+        self._drop_orphans()
         changed = [fact for fact in self.facts if not fact.holds()]
         for label, memo in self.memos:
             self._queue += ((value, label) for value in memoized_values(memo))
@@ -139,6 +141,17 @@ class State:
             for namespace in self._namespaces.values()
             if namespace.by_name or namespace.whole
         ]
+
+    def _drop_orphans(self) -> None:
+        """Undo writes to a container that the run then threw away, as `parametrize.cached` does with its cache."""
+        rebound = [fact for fact in self.facts if isinstance(fact, Slot) and fact.read() is not fact.value]
+        orphans = {id(slot.value) for slot in rebound if self._holders[id(slot.value)] == 1}
+        orphans -= {id(slot.read()) for slot in rebound}
+        for fact in self.facts:
+            if isinstance(fact, Items) and id(fact.container) in orphans and traced_in(fact.read(), self.seen):
+                fact.write(fact.value)
+        for slot in filter(Slot.holds, rebound):
+            slot.write(slot.value)
 
     def _release(self, key: str | int) -> None:
         for action in self._waiting.pop(key, ()):
@@ -182,6 +195,7 @@ class State:
     def _drain(self) -> None:
         while self._queue:
             value, label = self._queue.popleft()
+            self._holders[id(value)] += 1
             if not (is_atom(value) or id(value) in self.seen or is_traced(value)) and value is not sys:
                 self.seen[id(value)] = value
                 self._enter(value, label)

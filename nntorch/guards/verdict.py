@@ -127,7 +127,8 @@ def _without_traced_tensors(
         if probe.stored(real):
             cause = f"the forward stores a traced tensor in {fact.label}, which a plan would not repeat."
             raise refusal(probe.observer.lines.get(fact.address, probe.observer.where), cause, _STORE_REMEDY)
-        writes.append((fact, real))
+        if not _rewrites(fact, value, probe, origins):
+            writes.append((fact, real))
     return writes, scratch
 
 
@@ -164,17 +165,20 @@ def _require_settling(
         origins = Origins()
         second = _attempt(run, roots, origins=origins)
         for fact, value in second.writes:
-            if fact.address not in scratch and not _equal(fact.value, _made_real(value, second, origins)):
+            if fact.address not in scratch and not _rewrites(fact, value, second, origins):
                 cause = f"the forward changes {fact.label} at every step, which a plan would not repeat."
                 raise refusal(_line_of(fact, second, run, roots), cause, _CHANGE_REMEDY)
     finally:
         _undo(fact for fact, _ in writes)
 
 
-def _equal(old: object, new: object) -> bool:
-    """Like `same`, but real tensors are compared by value."""
-    (olds, old_layout), (news, new_layout) = tree_flatten(old), tree_flatten(new)
-    return old_layout == new_layout and all(
-        same(a, b) or (type(a) is type(b) is Tensor and a.dtype == b.dtype and torch.equal(a, b))
-        for a, b in zip(olds, news, strict=True)
-    )
+def _rewrites(fact: Fact, value: object, probe: _Run, origins: Origins) -> bool:
+    """True where constants are made anew, equal to those they replace, as by `self.positions = torch.arange(n)`."""
+
+    def repeats(old: object, new: object) -> bool:
+        if not (type(old) is Tensor and type(new) is Tensor) or old is new:
+            return same(old, new)
+        return not origins.was_used(old) and old.dtype == new.dtype and torch.equal(old, new)
+
+    (olds, old_layout), (news, new_layout) = tree_flatten(fact.value), tree_flatten(_made_real(value, probe, origins))
+    return old_layout == new_layout and all(map(repeats, olds, news)) and origins.is_steady(probe.stored(value))
