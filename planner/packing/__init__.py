@@ -1,15 +1,15 @@
 """Give buffers offsets in one arena, so that no two that are alive together overlap."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from planner.packing.greedy import first_fit, skyline
 from planner.packing.problem import Buffer, Ints, Problem
-from planner.packing.search import search
+from planner.packing.search import improve
 
-__all__ = ["Buffer", "lower_bound", "pack"]
+__all__ = ["Buffer", "height", "lower_bound", "pack"]
 
 #: Without a time limit, further passes stop this close to the lower bound, and the search at `_GOOD`.
 _EXCELLENT, _GOOD = 1.001, 1.01
@@ -34,11 +34,18 @@ def pack(buffers: Iterable[Buffer], *, alignment: int = 64, time_limit: float | 
     >>> pack([Buffer("early", 64, start=0, stop=2), Buffer("late", 64, start=2, stop=5)])
     {'early': 0, 'late': 0}
     """
+    if time_limit is not None and not time_limit >= 0:
+        raise ValueError(f"The time limit is {time_limit}, but it must be a number of seconds, 0 or more.")
     began = time.monotonic()
     buffers = list(buffers)
     problem = Problem.of(buffers, alignment)
     offsets = _pack_quickly(problem) if time_limit is None else _pack_until(problem, began + time_limit)
     return {buffer.name: 0 for buffer in buffers} | dict(zip(problem.names, offsets.tolist(), strict=True))
+
+
+def height(buffers: Iterable[Buffer], offsets: Mapping[str, int]) -> int:
+    """The size of the arena that a packing needs."""
+    return max((offsets[b.name] + b.nbytes for b in buffers if b.start < b.stop), default=0)
 
 
 def _pack_quickly(problem: Problem) -> Ints:
@@ -48,7 +55,7 @@ def _pack_quickly(problem: Problem) -> Ints:
     decisions = min(_DECISIONS, _DECISIONS_TIMES_BUFFERS // len(best))
     if decisions < len(best):  # Too few to place every buffer once.
         return best
-    for _, found in zip(range(decisions), search(problem, best, int(problem.bound * _GOOD)), strict=False):
+    for _, found in zip(range(decisions), improve(problem, best, int(problem.bound * _GOOD)), strict=False):
         best = found
     return best
 
@@ -57,7 +64,7 @@ def _pack_until(problem: Problem, deadline: float) -> Ints:
     for best in _passes(problem):
         if problem.height(best) == problem.bound or time.monotonic() > deadline:
             return best
-    for found in search(problem, best, problem.bound):
+    for found in improve(problem, best, problem.bound):
         best = found
         if time.monotonic() > deadline:
             break

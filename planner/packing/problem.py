@@ -77,5 +77,7 @@ def _check(buffers: Sequence[Buffer], alignment: int) -> None:
     for b in buffers:
         if b.nbytes < 0 or b.stop < b.start:
             raise ValueError(f"{b} needs a size of at least 0, and a stop that is not before its start.")
+        if max(-b.start, b.stop) >= 2**63:
+            raise ValueError(f"{b} has a step that does not fit in 64 bits, which is the limit.")
     if sum(b.nbytes + alignment for b in buffers) > MAX_TOTAL_BYTES:
         raise ValueError("The buffers add up to more than 2**60 bytes, which is the limit.")

@@ -28,7 +28,7 @@ _SIZE_POWERS = (0.0, 0.3, 1.0, 3.0)
 _MAX_CELLS = 2**16
 
 
-def search(problem: Problem, offsets: Ints, goal: int) -> Iterator[Ints]:
+def improve(problem: Problem, offsets: Ints, goal: int) -> Iterator[Ints]:
     """Yield the best offsets so far after every decision, until their height is at most `goal`.
 
     The caller stops it by the clock or by a count; the sequence itself is always the same.

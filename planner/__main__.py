@@ -1,0 +1,3 @@
+from planner.command import app
+
+app(prog_name="python -m planner")
