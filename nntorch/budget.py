@@ -1,0 +1,120 @@
+"""What a budget means, and the plan that it gets."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import humanfriendly
+
+from nntorch.errors import BudgetError
+from nntorch.machine import MIB, machine_for
+from nntorch.program import Program, Storage
+from nntorch.runtime.describe import Catalogue, describe
+from nntorch.runtime.process import resident_bytes
+from nntorch.tiling import tilings
+from nntorch.tiling.loop import Unit
+from planner import Graph, Plan, Search
+from planner.records import GRAD, Role
+
+Budget = int | Literal["min"] | None
+
+#: With no budget, a plan may be this much slower than the fastest.
+_NEARLY_FASTEST = 1.05
+#: At "min", it may take this many times plain PyTorch's time, without and with swapping.
+_MIN_SLOWDOWN, _MIN_SLOWDOWN_SWAPPING = 1.5, 2.0
+_SWAP_BANDWIDTH = 2e9
+
+
+def parse_budget(budget: float | str | None) -> Budget:
+    if budget is None or (isinstance(budget, str) and budget.strip().lower() == "min"):
+        return budget and "min"  # type: ignore[return-value]
+    try:
+        nbytes = humanfriendly.parse_size(budget) if isinstance(budget, str) else budget
+    except humanfriendly.InvalidSize:
+        nbytes = math.nan
+    if isinstance(nbytes, bool) or not 0 <= nbytes < math.inf:
+        raise ValueError(f'The budget is {budget!r}. Give bytes, a size such as "1.5GiB" or "800MB", "min" or None.')
+    return int(nbytes)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A plan, and what its names stand for."""
+
+    plan: Plan
+    program: Program
+    units: Mapping[str, Unit]
+    names: Mapping[Storage, str]
+    swapped: Collection[Storage]
+
+
+def plan_program(
+    program: Program,
+    budget: Budget,
+    *,
+    eager: Program,
+    held: Mapping[str, tuple[Role, int]],
+    swapped: Collection[Storage] | None = None,
+) -> Planned:
+    """`eager` is the same work as plain PyTorch does it. With `swapped`, even if empty, activations may be swapped."""
+    machine = machine_for(program.device)
+    on_file = swapped or ()
+    catalogue = Catalogue.of(program, on_file, held)
+    units: list[dict[str, Unit]] = []
+
+    def graphs() -> Iterator[Graph]:
+        for tiling in tilings(program, machine, on_file):
+            graph, by_name = describe(program, tiling, catalogue, on_file)
+            units.append(by_name)
+            yield graph
+
+    staged = sum(s.nbytes for s in catalogue.names if s.role == "input" and s.nbytes <= machine.staged_bytes)
+    search = Search(
+        graphs(),
+        runtime_bytes=machine.runtime_bytes + machine.call_bytes * len(program.calls) + staged,
+        swap_bandwidth=None if swapped is None else _SWAP_BANDWIDTH,
+    )
+    plan = search.leanest(_NEARLY_FASTEST * search.fastest_seconds)
+    if budget == "min":
+        state = sum(storage.nbytes for storage in catalogue.names if storage.role == "optimizer_state")
+        slowdown = _MIN_SLOWDOWN if swapped is None else _MIN_SLOWDOWN_SWAPPING
+        plan = search.leanest(max(slowdown * machine.eager_seconds(eager, state), plan.seconds))
+    elif budget is not None and plan.peak_bytes > budget:
+        try:
+            plan = search.fastest(budget)
+        except BudgetError as error:
+            raise BudgetError(f"{error} {_remedies(swapped is not None)}", error.minimum_bytes) from None
+
+    outputs = [name for name in program.names if ":output" in name and not name.endswith(GRAD)]
+    plan = replace(
+        plan,
+        budget=budget if isinstance(budget, int) else None,
+        device=str(program.device),
+        elided=tuple(name + GRAD for name in outputs if name + GRAD not in eager.names),
+        unplanned_bytes=_unplanned_bytes(eager, catalogue),
+    )
+    return Planned(plan, program, units[search.chosen], catalogue.names, on_file)
+
+
+def _remedies(swapping: bool) -> str:
+    swap = "" if swapping else " pass swap_dir to keep weights and optimizer state in a file,"
+    now = f" This process holds {resident / MIB:,.0f} MiB now;" if (resident := resident_bytes()) else ""
+    return (
+        f"Raise the budget to that,{swap} use a smaller batch (nntorch.largest_batch finds the largest that fits), "
+        f"freeze weights, or choose an optimizer with less state.{now} Python and its libraries are outside the budget."
+    )
+
+
+def _unplanned_bytes(eager: Program, catalogue: Catalogue) -> int:
+    """Plain PyTorch frees a tensor after its last use, and keeps every gradient until the update."""
+    last_use = {ref.storage: call for call in eager.calls for ref in call.results + call.inputs}
+    for ref in eager.outputs:
+        last_use.pop(ref.storage, None)
+    live = most = 0
+    for call in eager.calls:
+        live += sum(storage.nbytes for storage in {ref.storage for ref in call.results})
+        used = {ref.storage for ref in call.inputs + call.results}
+        most = max(most, live)
+        live -= sum(s.nbytes for s in used if not s.external and last_use.get(s) is call)
+    return most + sum(t.nbytes for t in catalogue.tensors.values() if t.external and t.role != "gradient")

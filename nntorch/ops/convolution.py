@@ -1,0 +1,182 @@
+"""Convolution, with its two gradients as calls of their own.
+
+torch's kernels allocate their results, so these run in tiles and copy. A 1x1 convolution over channels-last tensors
+is a matrix product, which writes into the arena itself.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nntorch.ops.generic import describe
+from nntorch.ops.reductions import total
+from nntorch.ops.table import Axis, Builder, Thunks, aten, kernel, lowering
+from nntorch.program import Call, Ref
+
+
+class Window(NamedTuple):
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+
+
+def _operands(call: Call) -> tuple[Ref, Ref, Ref]:
+    """The input, the weight and the output of the convolution, whichever of them this call computes."""
+    x, weight, y = (call.args.get(name) or call.out for name in ("x", "weight", "y"))
+    return x, weight, y
+
+
+def _axes(call: Call) -> Iterable[Axis]:
+    x, weight, y = _operands(call)
+    result = next(name for name in ("x", "weight", "y") if name not in call.args)
+    cuts: list[dict[str, int]] = [{"x": 0, "y": 0}]
+    if x.shape[1] == weight.shape[1]:
+        cuts += [{"weight": 0, "bias": 0, "y": 1}, {"x": 1, "weight": 1}]
+    elif weight.shape[1] == 1 and x.shape[1] == y.shape[1]:
+        cuts += [{"x": 1, "weight": 0, "bias": 0, "y": 1}]
+    for cut in cuts:
+        args = {name: dim for name, dim in cut.items() if call.args.get(name) is not None}
+        yield Axis(args, [cut.get(result)], once=("bias",) if result == "y" and "y" not in cut else ())
+
+
+def _flops(call: Call) -> float:
+    _, weight, y = _operands(call)
+    # With few channels in a group, the kernels cannot fill their vectors.
+    return 2.2 * y.numel * math.prod(weight.shape[2:]) * max(weight.shape[1], 4)
+
+
+def _is_matmul(x: Any, weight: Any, y: Any, window: Window) -> bool:
+    """For tensors or refs alike. cuDNN is left its 1x1 convolutions, since it may use another precision."""
+
+    def rows(image: Any) -> bool:
+        shape, strides = image.shape, image.strides if isinstance(image, Ref) else image.stride()
+        pixels = [(shape[dim], strides[dim]) for dim in (0, *range(2, len(shape))) if shape[dim] > 1]
+        return strides[1] == 1 and all(a[1] == b[0] * b[1] for a, b in zip(pixels, pixels[1:], strict=False))
+
+    unit = {*weight.shape[2:], *window.stride} == {1} and not any(window.padding) and x.shape[1] == weight.shape[1]
+    return unit and x.device.type == "cpu" and rows(x) and rows(y)
+
+
+def _scratch(call: Call) -> int:
+    x, weight, y = _operands(call)
+    if _is_matmul(x, weight, y, call["window"]):
+        return 0
+    copied = sum(ref.nbytes for ref in (x, y) if ref is call.out or ref.strides[1] != 1 or not ref.dense)
+    # Other types take torch's own kernel on the CPU, which unfolds the input.
+    unfolds = x.device.type == "cpu" and x.dtype != torch.float32
+    unfolded = y.numel // y.shape[1] * math.prod(weight.shape[1:]) * x.dtype.itemsize if unfolds else 0
+    return copied + unfolded + 3 * weight.nbytes
+
+
+def _wants_channels_last(call: Call) -> bool:
+    return _operands(call)[0].ndim == 4
+
+
+def _rows(image: Tensor) -> Tensor:
+    return image.movedim(1, -1).view(-1, image.shape[1])
+
+
+def _matrix(weight: Tensor) -> Tensor:
+    return weight.view(weight.shape[:2])
+
+
+def _arrange(image: Tensor) -> Tensor:
+    return image.to(memory_format=torch.channels_last) if image.ndim == 4 else image
+
+
+def _backward(y: Tensor, x: Tensor, weight: Tensor, window: Window, which: int) -> Tensor:
+    groups, wanted = x.shape[1] // weight.shape[1], [index == which for index in range(3)]
+    no_padding = [0] * len(window.stride)
+    return aten.convolution_backward.default(y, x, weight, None, *window, False, no_padding, groups, wanted)[which]
+
+
+_FACTS: dict[str, Any] = {
+    "axes": _axes,
+    "flops": _flops,
+    "scratch": _scratch,
+    "heavy": True,
+    "any_layout": True,
+    "wants_channels_last": _wants_channels_last,
+}
+
+
+@kernel(**_FACTS)
+def convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Thunks:
+    if _is_matmul(x, weight, y, window):
+        product = torch.mm if bias is None else partial(torch.addmm, bias)
+        yield partial(product, _rows(x), _matrix(weight).t(), out=_rows(y))
+    else:
+        rest = (*window, False, [0] * len(window.stride), x.shape[1] // weight.shape[1])
+        yield lambda: y.copy_(torch.convolution(_arrange(x), weight, bias, *rest))
+
+
+@kernel(**_FACTS)
+def convolution_input_grad(x: Tensor, y: Tensor, weight: Tensor, window: Window) -> Thunks:
+    if _is_matmul(x, weight, y, window):
+        yield partial(torch.mm, _rows(y), _matrix(weight), out=_rows(x))
+    else:
+        # Only the shape and layout of the input are read, so the result stands in for it.
+        yield lambda: x.copy_(_backward(_arrange(y), x, weight, window, 0))
+
+
+def _weight_grad(weight: Tensor, y: Tensor, x: Tensor, window: Window, add: bool = False) -> Thunks:
+    if _is_matmul(x, weight, y, window):
+        yield partial(_matrix(weight).addmm_, _rows(y).t(), _rows(x), beta=int(add))
+    else:
+        store = weight.add_ if add else weight.copy_
+        yield lambda: store(_backward(_arrange(y), _arrange(x), weight, window, 1))
+
+
+@kernel(**_FACTS, accumulate=partial(_weight_grad, add=True))
+def convolution_weight_grad(weight: Tensor, y: Tensor, x: Tensor, window: Window) -> Thunks:
+    return _weight_grad(weight, y, x, window)
+
+
+def _window(x: Ref, weight: Ref, args: dict[str, Any]) -> Window | None:
+    if args["transposed"] or not (x.numel and weight.numel) or x.ndim != weight.ndim:
+        return None
+    spread = ((args[name] * (x.ndim - 2))[: x.ndim - 2] for name in Window._fields)
+    return Window(*spread)
+
+
+@lowering(aten.convolution.default)
+def _forward(build: Builder, out: Ref, input: Ref, weight: Ref, bias: Ref | None, **args: Any) -> bool:
+    if window := _window(input, weight, args):
+        build.call(convolution, out, x=input, weight=weight, bias=bias, window=window)
+    return window is not None
+
+
+@lowering(aten.convolution_backward.default)
+def _gradients(build: Builder, *outs: Ref | None, grad_output: Ref, input: Ref, weight: Ref, **args: Any) -> bool:
+    window = _window(input, weight, args)
+    if window is None:
+        return False
+    dx, dweight, dbias = (out if wanted else None for out, wanted in zip(outs, args["output_mask"], strict=True))
+    if dweight is not None:
+        build.call(convolution_weight_grad, dweight, y=grad_output, x=input, window=window)
+    if dbias is not None:
+        build.call(total, dbias, x=grad_output, dims=(0, *range(2, input.ndim)), keepdim=False)
+    if dx is not None:
+        build.call(convolution_input_grad, dx, y=grad_output, weight=weight, window=window)
+    return True
+
+
+# What is left to these two is transposed convolution.
+describe(
+    "convolution",
+    axes=lambda call: [Axis({"input": 0}, [0])],
+    flops=lambda call: 2.2 * call["input"].numel * math.prod(call["weight"].shape[1:]),
+    heavy=True,
+    any_layout=True,
+)
+describe(
+    "convolution_backward",
+    axes=lambda call: [Axis({"grad_output": 0, "input": 0}, [0, None, None])],
+    flops=lambda call: 4.4 * call["input"].numel * math.prod(call["weight"].shape[1:]),
+    heavy=True,
+    any_layout=True,
+)

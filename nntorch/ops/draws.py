@@ -1,0 +1,77 @@
+"""Random draws, and masks kept as bits. A draw is never repeated, moved past another, or laid out differently."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nntorch.ops.pointwise import copy
+from nntorch.ops.table import Builder, Thunks, kernel, lowering
+from nntorch.program import Ref
+
+#: A mask of at least this many elements is kept as bits.
+_PACK_FROM = 1 << 16
+_CHUNK = 1 << 16
+
+
+def _draw_from_integers(mask: Tensor, p: float, generator: torch.Generator | None) -> None:
+    """torch compares 53 random bits with p element by element. Drawing the bits first takes half the time."""
+    bits = torch.empty(min(mask.numel(), _CHUNK), dtype=torch.int64, device="cpu")
+    below = -int(-p * 2**53 // 1)
+    for chunk in mask.as_strided((mask.numel(),), (1,)).split(_CHUNK):
+        drawn = bits[: len(chunk)].random_(generator=generator).numpy()
+        drawn &= 2**53 - 1
+        chunk.numpy()[:] = drawn < below
+
+
+@cache
+def _integers_match() -> bool:
+    """Builds of torch differ in how they draw, so this one is asked."""
+    own, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    mask = torch.empty(1000, dtype=torch.bool, device="cpu")
+    _draw_from_integers(mask, 0.7, own)
+    expected = torch.empty(1000, dtype=torch.float32, device="cpu").bernoulli_(0.7, generator=theirs)
+    return torch.equal(mask, expected.bool()) and torch.equal(own.get_state(), theirs.get_state())
+
+
+@kernel(random=lambda call: True, flops=lambda call: 700 * call.out.numel)
+def bernoulli(out: Tensor, p: float, generator: torch.Generator | None) -> Thunks:
+    if out.is_cpu and out.dtype == torch.bool and out.numel() >= _CHUNK // 4 and 0 <= p <= 1 and _integers_match():
+        yield partial(_draw_from_integers, out, p, generator)
+    else:
+        yield partial(out.bernoulli_, p, generator=generator)
+
+
+@kernel()
+def pack_bits(bits: Tensor, mask: Tensor) -> Thunks:
+    """Bit k of each byte holds the k-th eighth of the mask, so that eight bytes at a time move as one integer."""
+    planes = mask.view(torch.int64).view(8, -1)
+    yield partial(bits.copy_, planes[0])
+    for k in range(1, 8):
+        yield partial(bits.add_, planes[k], alpha=1 << k)
+
+
+@kernel()
+def unpack_bits(mask: Tensor, bits: Tensor) -> Thunks:
+    planes = mask.view(torch.int64).view(8, -1)
+    yield partial(torch.bitwise_right_shift, bits, torch.arange(8, device=bits.device)[:, None], out=planes)
+    yield partial(planes.bitwise_and_, 0x0101010101010101)
+
+
+def through_bits(build: Builder, mask: Ref) -> Ref:
+    """The same mask, made from an eighth of the bytes. The planner keeps those, and unpacks again as it sees fit."""
+    if mask.numel < _PACK_FROM or mask.numel % 64 or not mask.whole:
+        return mask
+    flat = mask._replace(shape=(mask.numel,), strides=(1,))
+    bits = build.call(pack_bits, Ref.new((mask.numel // 64,), torch.int64, mask.device), mask=flat)
+    return mask._replace(storage=build.call(unpack_bits, flat.like(), bits=bits).storage)
+
+
+@lowering("bernoulli")
+def _as_mask(build: Builder, out: Ref, **args: Any) -> bool:
+    """Dropout draws floats that are 0 or 1. The draws are the same for any type, so only a mask need be kept."""
+    if out.dtype == torch.bool or out.device.type != "cpu":
+        return False
+    build.call(copy, out, source=through_bits(build, build.call(bernoulli, out.like(torch.bool), **args)))
+    return True

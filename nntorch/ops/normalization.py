@@ -1,0 +1,223 @@
+"""Normalization. Batch norm is taken apart into sums and pointwise ops.
+
+The sums can be gathered tile by tile and still cover the whole batch, the pointwise part is cheap to repeat, and the
+running statistics are updated by a call of their own that is never repeated.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nntorch.ops.generic import describe
+from nntorch.ops.pointwise import ADDCMUL, MUL, copy
+from nntorch.ops.table import FULL_PRECISION, Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
+from nntorch.program import Call, Ref
+
+
+def _image_axes(call: Call) -> Iterable[Axis]:
+    ndim = call["x"].ndim
+    for dim in range(ndim):
+        images = {name: dim for name in ("x", "dy") if name in call.args}
+        vectors = {name: 0 for name in ("mean", "invstd") if name in call.args and dim == 1}
+        yield Axis(images | vectors, [0 if dim == 1 else None] * 2)
+
+
+def _channel_axis(call: Call) -> Iterable[Axis]:
+    return aligned_axes(call, [0], ndim=1)
+
+
+def _gapped(call: Call) -> int:
+    return sum(ref.nbytes for ref in call.inputs if not ref.dense)
+
+
+def _dense(image: Tensor) -> Tensor:
+    """The CPU kernels are vectorized only for dense images, and only if the two that they get are laid out alike."""
+    return image.movedim(1, -1).reshape(-1, image.shape[1]).contiguous() if image.stride(1) == 1 else image.contiguous()
+
+
+@kernel(axes=_image_axes, scratch=_gapped, any_layout=True)
+def moments(first: Tensor, second: Tensor, x: Tensor) -> Thunks:
+    """Per channel, the sums of x and of its square. They are float64 so that the variance survives subtraction."""
+    count = x.numel() // x.shape[1]
+
+    def run() -> None:
+        mean, variance = torch.batch_norm_update_stats(_dense(x), None, None, 0.0)
+        first.copy_(mean)
+        second.copy_(variance).addcmul_(first, first).mul_(count)
+        first.mul_(count)
+
+    yield run
+
+
+def _variance(first: Tensor, second: Tensor, count: int) -> Tensor:
+    return torch.addcmul(second, first, first, value=-1 / count).clamp_min_(0).div_(count)
+
+
+@kernel(axes=_channel_axis)
+def statistics(mean: Tensor, invstd: Tensor, first: Tensor, second: Tensor, count: int, eps: float) -> Thunks:
+    def run() -> None:
+        mean.copy_(first / count)
+        invstd.copy_(_variance(first, second, count).add_(eps).rsqrt_())
+
+    yield run
+
+
+@kernel(axes=_channel_axis, mutates=lambda call: ("mean", "variance"))
+def update_running(
+    mean: Tensor, variance: Tensor, first: Tensor, second: Tensor, count: int, momentum: float
+) -> Thunks:
+    def run() -> None:
+        mean.mul_(1 - momentum).add_(first, alpha=momentum / count)
+        variance.mul_(1 - momentum).add_(_variance(first, second, count), alpha=momentum * count / (count - 1))
+
+    yield run
+
+
+@kernel(axes=_channel_axis)
+def affine(
+    scale: Tensor, shift: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Thunks:
+    """The normalization as x * scale + shift. Later calls read these, so the weights can be updated early."""
+
+    def run() -> None:
+        torch.mul(invstd, 1 if weight is None else weight, out=scale)
+        torch.mul(mean, scale, out=shift).neg_().add_(0 if bias is None else bias)
+
+    yield run
+
+
+@kernel(axes=_image_axes, scratch=_gapped, any_layout=True)
+def gradient_sums(dweight: Tensor, dbias: Tensor, dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> Thunks:
+    def run() -> None:
+        rows = _dense(x)
+        grad = dy.movedim(1, -1).reshape(rows.shape) if x.stride(1) == 1 else dy
+        sums = aten.native_batch_norm_backward.default(
+            grad.contiguous(), rows, invstd, None, None, mean, invstd, True, 0.0, [False, True, True]
+        )
+        dweight.copy_(sums[1])
+        dbias.copy_(sums[2])
+
+    yield run
+
+
+@kernel(axes=_channel_axis)
+def gradient_affine(
+    slope: Tensor,
+    level: Tensor,
+    dweight: Tensor,
+    dbias: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    scale: Tensor,
+    count: int,
+) -> Thunks:
+    """The input's gradient as dy * scale + x * slope + level."""
+
+    def run() -> None:
+        share = scale / -count
+        torch.mul(dweight, invstd, out=slope).mul_(share)
+        torch.mul(dbias, share, out=level).addcmul_(slope, mean, value=-1)
+
+    yield run
+
+
+def _per_channel(vector: Ref, image: Ref) -> Ref:
+    return vector.view(vector.numel, *[1] * (image.ndim - 2))
+
+
+def _lowers(x: Ref, *vectors: Ref | None) -> bool:
+    alike = all(vector is None or vector.dtype == x.dtype for vector in vectors)
+    return alike and x.dtype in FULL_PRECISION and x.numel > x.shape[1]
+
+
+@lowering(aten.native_batch_norm.default)
+def _batch_norm(
+    build: Builder,
+    out: Ref,
+    mean: Ref,
+    invstd: Ref,
+    *,
+    input: Ref,
+    running_mean: Ref | None,
+    running_var: Ref | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    **weights: Ref | None,
+) -> bool:
+    if not _lowers(input, running_mean, running_var, *weights.values()):
+        return False
+    vector, key = Ref.new(input.shape[1:2], input.dtype, input.device), mean.storage
+    if training:
+        sums = {"first": vector.like(torch.float64), "second": vector.like(torch.float64)}
+        count = input.numel // vector.numel
+        build.call(moments, *sums.values(), x=input)
+        build.call(statistics, mean, invstd, **sums, count=count, eps=eps)
+        if running_mean is not None:
+            build.call(update_running, mean=running_mean, variance=running_var, **sums, count=count, momentum=momentum)
+    else:
+        mean = build.call(copy, vector.like(), source=running_mean)
+        invstd = build.call(_inverse_std, vector.like(), variance=running_var, eps=eps)
+    scale, shift = vector.like(), vector.like()
+    build.call(affine, scale, shift, mean=mean, invstd=invstd, **weights)
+    build.call(ADDCMUL, out, self=_per_channel(shift, input), tensor1=input, tensor2=_per_channel(scale, input))
+    build.saved[key] = mean, invstd, scale
+    return True
+
+
+@kernel(axes=_channel_axis)
+def _inverse_std(out: Tensor, variance: Tensor, eps: float) -> Thunks:
+    yield lambda: torch.add(variance, eps, out=out).rsqrt_()
+
+
+@lowering(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(
+    build: Builder, *outs: Ref | None, grad_out: Ref, input: Ref, save_mean: Ref | None, train: bool, **args: Any
+) -> bool:
+    if save_mean is None or save_mean.storage not in build.saved:
+        return False
+    mean, invstd, scale = build.saved[save_mean.storage]
+    dx, dweight, dbias = (out if wanted else None for out, wanted in zip(outs, args["output_mask"], strict=True))
+    sums = {"dweight": dweight or mean.like(), "dbias": dbias or mean.like()}
+    build.call(gradient_sums, *sums.values(), dy=grad_out, x=input, mean=mean, invstd=invstd)
+    if dx is not None and not train:
+        build.call(MUL, dx, self=grad_out, other=_per_channel(scale, input))
+    elif dx is not None:
+        slope, level, count = mean.like(), mean.like(), input.numel // mean.numel
+        build.call(gradient_affine, slope, level, **sums, mean=mean, invstd=invstd, scale=scale, count=count)
+        rest = build.call(
+            ADDCMUL, dx.like(), self=_per_channel(level, input), tensor1=input, tensor2=_per_channel(slope, input)
+        )
+        build.call(ADDCMUL, dx, self=rest, tensor1=grad_out, tensor2=_per_channel(scale, input))
+    return True
+
+
+def _running_statistics(call: Call) -> Iterable[str]:
+    """The schemas of these ops do not say that they update them."""
+    return ("running_mean", "running_var") if call.args.get("training", True) else ()
+
+
+describe("native_batch_norm", "batch_norm_update_stats", mutates=_running_statistics, any_layout=True)
+describe("cudnn_batch_norm", mutates=_running_statistics, any_layout=True, opaque=(3,))
+describe("miopen_batch_norm", mutates=_running_statistics)
+describe("native_batch_norm_backward", any_layout=True)
+
+
+def _token_axes(call: Call) -> Iterable[Axis]:
+    backward = "grad_out" in call.args
+    for dim in range(call["input"].ndim - len(call["normalized_shape"])):
+        names = ("grad_out", "input", "mean", "rstd") if backward else ("input",)
+        yield Axis(dict.fromkeys(names, dim), [dim, None, None] if backward else [dim] * 3)
+
+
+def _sample_axis(call: Call) -> Iterable[Axis]:
+    backward = "grad_out" in call.args
+    names = ("grad_out", "input", "mean", "rstd") if backward else ("input",)
+    yield Axis(dict.fromkeys(names, 0), [0, None, None] if backward else [0] * 3, length="N")
+
+
+describe("native_layer_norm", axes=_token_axes, overwrites=lambda call: ["input"])
+describe("native_layer_norm_backward", axes=_token_axes, overwrites=lambda call: ["grad_out", "input"])
+describe("native_group_norm", "native_group_norm_backward", axes=_sample_axis)

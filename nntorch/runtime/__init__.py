@@ -1,0 +1,1 @@
+"""From a planned program to a flat run of calls."""

@@ -1,0 +1,48 @@
+"""The memory of this process, and its signals."""
+
+import ctypes
+import gc
+import signal
+import threading
+from functools import cache
+from types import FrameType, TracebackType
+from typing import Any
+
+import psutil
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+@cache
+def libc() -> Any:
+    return ctypes.CDLL(None) if psutil.POSIX else None
+
+
+def return_free_memory() -> None:
+    """Tracing and planning leave garbage that glibc would otherwise keep for the rest of the run."""
+    gc.collect()
+    if hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(0)
+
+
+class DeferredInterrupt:
+    """Holds back a first Ctrl-C until the block ends, so that it cannot leave half of the weights updated."""
+
+    def __enter__(self) -> None:
+        self._pending = False
+        self._previous = None
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
+            self._previous = signal.signal(signal.SIGINT, self._defer)
+
+    def _defer(self, number: int, frame: FrameType | None) -> None:
+        if self._pending:
+            raise KeyboardInterrupt
+        self._pending = True
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGINT, self._previous)
+            if self._pending and not isinstance(error, KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)

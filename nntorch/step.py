@@ -1,0 +1,234 @@
+"""TrainStep: forward, loss, backward and update from one plan."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nntorch.budget import Budget, parse_budget, plan_program
+from nntorch.errors import TraceError
+from nntorch.program import Ref
+from nntorch.rewrites import rewrite
+from nntorch.runtime.process import DeferredInterrupt
+from nntorch.runtime.runner import Observer, Runner
+from nntorch.runtime.session import Entry, Session
+from nntorch.runtime.swap import SwapFolder
+from nntorch.trace.batch import Batch
+from nntorch.trace.step import Trace, has_hooks, trace_step
+from nntorch.updates import deferred
+from nntorch.updates.fused import Updates, find_rule, structure, with_updates
+from nntorch.updates.rules import Rule
+from planner import Plan
+from planner.records import Role
+
+
+@dataclass(eq=False)
+class _Step(Entry):
+    #: The updates inside the plan. Without them, each gradient is summed into a total.
+    updates: Updates | None = None
+    totals: list[Ref] = field(default_factory=list)
+
+
+class TrainStep:
+    """One call does what this does in plain PyTorch, inside memory that is planned before the first:
+
+        optimizer.zero_grad()
+        loss = loss_fn(model(*inputs), target)
+        loss.backward()
+        optimizer.step()
+
+    Without `loss_fn`, all arguments go to the model, which returns the loss, a tuple that begins with it, or a
+    mapping or object with `loss`.
+
+    Args:
+        budget: bytes, a size such as "1.5GiB", "min", or None for the leanest of the fastest plans.
+        swap_dir: a folder on disk for weights, optimizer state and saved activations.
+        max_grad_norm: clip the joint norm of the gradients, as `clip_grad_norm_` does.
+        accumulate: update on every n-th call, with the mean gradient.
+        poison: overwrite dead memory with NaN, which makes a fault in a plan or a kernel show.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loss_fn: Callable[..., Any] | None = None,
+        *,
+        budget: int | str | None = None,
+        swap_dir: str | os.PathLike[str] | None = None,
+        max_grad_norm: float | None = None,
+        accumulate: int = 1,
+        poison: bool = False,
+    ) -> None:
+        if not isinstance(accumulate, int) or accumulate < 1:
+            raise ValueError(f"accumulate is {accumulate!r}, but it must be a whole number of calls, at least 1.")
+        if max_grad_norm is not None and not max_grad_norm >= 0:
+            raise ValueError(f"max_grad_norm is {max_grad_norm!r}, but it must be at least 0, or None.")
+        self.model, self.optimizer, self.loss_fn = model, optimizer, loss_fn
+        self.max_grad_norm, self.accumulate = max_grad_norm, accumulate
+        #: The plan that ran last.
+        self.plan: Plan | None = None
+        #: If set, each step of the plan runs inside the context that this returns for it.
+        self.observer: Observer | None = None
+        swap = None if swap_dir is None else SwapFolder(swap_dir)
+        self._session: Session[_Step] = Session(parse_budget(budget), swap, poison)
+        self._lock = threading.Lock()
+        self._accumulated = 0
+
+    @property
+    def budget(self) -> Budget:
+        return self._session.budget
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batch = Batch(args, kwargs)
+        # A model that scales its loss may have to run a step again.
+        repeat = getattr(type(self.model), "repeat_on_overflow", None)
+        with self._lock:
+            return repeat(self.model, lambda: self._step(batch)) if repeat else self._step(batch)
+
+    def plan_for(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for a batch, without running it or allocating its arena. Tensors may be on the meta device."""
+        with self._lock:
+            return self._entry(Batch(args, kwargs)).planned.plan
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def _entry(self, batch: Batch) -> _Step:
+        rule, weights = find_rule(self.optimizer), self._weights()
+        hooked = any(map(has_hooks, weights))
+        options = (self.model, self.loss_fn, self.optimizer, self.max_grad_norm, self.accumulate, hooked)
+        key = batch.signature, structure(self.optimizer, rule), *map(id, options[:3]), *options[3:]
+        return self._session.entry(key, lambda: self._make(batch, rule, hooked))
+
+    def _make(self, batch: Batch, rule: Rule | None, hooked: bool) -> _Step:
+        trace = trace_step(self.model, self.loss_fn, self._weights(), batch)
+        eager = trace.program
+        program = trace.program = rewrite(eager)
+        count = len(program.outputs) - len(trace.owners)
+        gradients, program = program.outputs[count:], replace(program, outputs=program.outputs[:count])
+        refs = {id(tensor): ref for tensor, ref in trace.touched}
+        owners = [trace.inputs[owner] if isinstance(owner, int) else refs[id(owner)] for owner in trace.owners]
+        weights = [owner for owner in trace.owners if isinstance(owner, Tensor)]
+        held = _untouched(self.model, trace) | {"results": ("activation", sum(ref.nbytes for ref in program.outputs))}
+
+        updates, totals = None, []
+        plain = self.accumulate == 1 and not hooked and len(weights) == len(owners)
+        if (
+            rule
+            and plain
+            and all(ref.dense and ref.dtype in rule.dtypes and ref.device == program.device for ref in owners)
+        ):
+            updates = Updates(self.optimizer, rule, program.device)
+            program = with_updates(
+                program, [*zip(weights, owners, gradients, strict=True)], updates, self.max_grad_norm
+            )
+        else:
+            program, totals = deferred.with_totals(program, [*zip(owners, gradients, strict=True)], 1 / self.accumulate)
+            held["optimizer:state"] = "optimizer_state", deferred.state_bytes(self.optimizer, rule, weights)
+            held["optimizer:scratch"] = "scratch", deferred.step_scratch_bytes(self.optimizer, weights)
+        session = self._session
+        planned = plan_program(program, session.budget, eager=eager, held=held, swapped=session.swappable(program))
+        return _Step(trace, planned, updates=updates, totals=totals)
+
+    def _step(self, batch: Batch) -> Any:
+        if any(tensor.is_meta for tensor in batch.tensors):
+            raise TraceError("The batch is on the meta device, which has no data to train on. Use plan_for with it.")
+        entry = self._entry(batch)
+        runner = self._bound(entry)
+        self.plan = entry.planned.plan
+        if entry.updates is None:
+            return self._step_deferred(entry, runner, batch)
+        with DeferredInterrupt():
+            entry.updates.begin()
+            result = self._run(entry, runner, batch)
+            entry.updates.finish()
+        return result
+
+    def _bound(self, entry: _Step) -> Runner:
+        updates, swapped = entry.updates, entry.planned.swapped
+        if entry.runner is None or (updates and not (updates.is_current() and entry.runner.state.same_data())):
+            entry.runner = None
+            if any(tensor.is_meta for tensor, _ in entry.trace.touched):
+                raise TraceError(
+                    "The model is on the meta device, so it has no weights to train. Use plan_for with it."
+                )
+            state = dict(updates.state()) if updates else {}
+            regions = self._session.swap_out({storage: state.get(storage, storage.tensor) for storage in swapped})
+            del state
+            if updates:
+                updates.adopt_state(regions)
+        return self._session.runner(entry)
+
+    def _run(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
+        try:
+            runner.supply(entry.trace.inputs, batch.tensors)
+            runner.run(observer=self.observer)
+            results = runner.read(entry.planned.program.outputs)
+        finally:
+            runner.forget()
+        entry.trace.guard.commit()
+        return entry.trace.results.fill(results)
+
+    def _step_deferred(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
+        owners = [batch.tensors[owner] if isinstance(owner, int) else owner for owner in entry.trace.owners]
+        results = []
+
+        def backward() -> Tensor:
+            if not self._accumulated:
+                self.optimizer.zero_grad()
+            totals = [_total(owner, ref) for owner, ref in zip(owners, entry.totals, strict=True)]
+            runner.supply(entry.totals, totals)
+            results.append(self._run(entry, runner, batch))
+            _deliver(owners, totals)
+            if self.max_grad_norm is not None and self._accumulated + 1 == self.accumulate:
+                nn.utils.clip_grad_norm_(self._weights(), self.max_grad_norm)
+            return results[-1][0] if isinstance(results[-1], tuple) else results[-1]
+
+        with DeferredInterrupt():
+            if deferred.needs_closure(self.optimizer):
+                if self.accumulate > 1:
+                    raise ValueError(f"{type(self.optimizer).__name__} runs the step again, so it cannot accumulate.")
+                self.optimizer.step(backward)  # type: ignore[arg-type]
+            else:
+                backward()
+                if self._accumulated + 1 == self.accumulate:
+                    self.optimizer.step()
+            self._accumulated = (self._accumulated + 1) % self.accumulate
+            if not self._accumulated:
+                self.optimizer.zero_grad()
+        return results[0]
+
+
+def _untouched(model: nn.Module, trace: Trace) -> dict[str, tuple[Role, int]]:
+    """Weights and buffers that the step never reads still take memory."""
+    touched = {id(tensor) for tensor, _ in trace.touched}
+    idle = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in touched)
+    return {"model:unused": ("weight", idle)} if idle else {}
+
+
+def _is_plain_leaf(owner: Tensor) -> bool:
+    return owner.is_leaf and not has_hooks(owner)
+
+
+def _total(owner: Tensor, ref: Ref) -> Tensor:
+    """Where this call's gradient is summed: `.grad` itself, unless autograd has to see the gradient arrive."""
+    if _is_plain_leaf(owner) and owner.grad is not None and owner.grad.stride() == ref.strides:
+        return owner.grad
+    return torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype, device=ref.device).zero_()
+
+
+def _deliver(owners: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
+    through_autograd = []
+    for owner, total in zip(owners, totals, strict=True):
+        if _is_plain_leaf(owner) and (owner.grad is None or owner.grad is total):
+            owner.grad = total
+        else:
+            through_autograd.append((owner, total))
+    if through_autograd:
+        torch.autograd.backward(*zip(*through_autograd, strict=True))

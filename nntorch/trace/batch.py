@@ -1,0 +1,108 @@
+"""Take the arguments or results of a step apart into tensors and the rest, and put them together again."""
+
+import copy
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+_VALUES = (type(None), bool, int, float, complex, str, bytes)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where a tensor goes. One that occurs twice has one slot."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class _Value:
+    """Equal if the forward cannot tell them apart: by type and value for plain values, or else by identity."""
+
+    key: Hashable
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Value) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A nest of containers with its tensors taken out. Objects that hold tensors as attributes count as containers."""
+
+    spec: Any
+    leaves: tuple["_Slot | _Value | _Record", ...]
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        def filled(leaf: _Slot | _Value | _Record) -> Any:
+            if isinstance(leaf, _Record):
+                made = copy.copy(leaf.blank.value)
+                vars(made).update(leaf.attributes.fill(tensors))
+                return made
+            return tensors[leaf.index] if isinstance(leaf, _Slot) else leaf.value
+
+        return tree_unflatten(map(filled, self.leaves), self.spec)
+
+    def objects(self) -> Iterator[Any]:
+        """The leaves that may change without becoming other objects."""
+        for leaf in self.leaves:
+            if isinstance(leaf, _Record):
+                yield from leaf.attributes.objects()
+            elif isinstance(leaf, _Value) and not isinstance(leaf.value, _VALUES):
+                yield leaf.value
+
+
+@dataclass(frozen=True)
+class _Record:
+    blank: _Value
+    attributes: Shape
+
+
+def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
+    tensors: list[Tensor] = []
+    slots: dict[int, _Slot] = {}
+
+    def leaf(value: Any) -> _Slot | _Value | _Record:
+        if isinstance(value, Tensor):
+            if id(value) not in slots:
+                slots[id(value)] = _Slot(len(tensors))
+                tensors.append(value)
+            return slots[id(value)]
+        if isinstance(value, _VALUES):
+            return _Value((type(value), repr(value)), value)
+        attributes = {} if callable(value) else getattr(value, "__dict__", {})
+        if any(isinstance(item, Tensor) for item in tree_flatten(attributes)[0]):
+            blank = copy.copy(value)
+            vars(blank).update(dict.fromkeys(attributes))
+            return _Record(_Value(type(value), blank), shape(dict(attributes)))
+        return _Value(id(value), value)
+
+    def shape(value: Any) -> Shape:
+        leaves, spec = tree_flatten(value)
+        return Shape(spec, tuple(map(leaf, leaves)))
+
+    return tensors, shape(nest)
+
+
+class Batch:
+    """The arguments of one call. Calls with equal signatures can share a plan."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        nesting: Hashable = None
+        self.tensors: Sequence[Tensor] = args
+        # Distinct positional tensors are the common case, and tiny models cannot afford to take them apart.
+        if kwargs or len({id(arg) for arg in args if isinstance(arg, Tensor)}) != len(args):
+            self.tensors, nesting = take_apart((args, kwargs))
+        metadata = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_conj()) for t in self.tensors]
+        self.signature = (nesting, *metadata)
+
+    @property
+    def shape(self) -> Shape:
+        return take_apart((self.args, self.kwargs))[1]

@@ -1,0 +1,228 @@
+"""Record the ATen ops of a step, run on fake tensors.
+
+The model keeps its real weights. Each real tensor that reaches an op is replaced there by a fake twin, so closures,
+tied weights and plain tensor attributes need no special care, and nothing real is read or written.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from nntorch.guards import unwatched, user_line
+from nntorch.guards.frames import refusal
+from nntorch.ops import kernel_for
+from nntorch.ops.generic import flatten_results
+from nntorch.ops.in_place import restated
+from nntorch.ops.pointwise import copy
+from nntorch.ops.table import aten
+from nntorch.program import Call, Ref, Storage
+from nntorch.trace import values
+from nntorch.trace.schema import named_arguments, returns_nothing, written_names
+from nntorch.trace.scopes import Scopes
+from planner.records import Role
+
+_DEVICE = torch.ops.prim.device.default
+
+
+def _identity(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return [change(item) if isinstance(item, Tensor) else item for item in value]
+    return value
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.calls: list[Call] = []
+        self.scopes = Scopes(self.ref)
+        #: The user's tensors that the step touches, by id, each with its twin.
+        self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+        #: The real batch, for evaluating a value that the forward branches on.
+        self.batch: dict[Storage, Tensor] = {}
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        #: By the identity of a fake storage, which is held so that the identity stays its own.
+        self._storages: dict[int, tuple[Storage, Tensor]] = {}
+        self._twin_bases: dict[int, Tensor] = {}
+        self._refused: Exception | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # Autocast caches the casts of weights, and neither real nor fake ones may cross this boundary.
+        torch.clear_autocast_cache()
+        try:
+            with self._fake_mode, self, _Escapes(self), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            torch.clear_autocast_cache()
+        if self._refused is not None:  # The model caught it, and took a path that plain PyTorch would not.
+            raise self._refused
+
+    def refuse(self, what: str, remedy: str) -> NoReturn:
+        self._refused = refusal(user_line(), f"the step {what}.", remedy)
+        raise self._refused
+
+    def placeholder(self, like: Tensor, role: Role) -> Tensor:
+        """A fake tensor that stands for one which the caller supplies at every step."""
+        self._check_plain(like)
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+        device = self.device if like.is_meta else like.device
+        storage = Storage(extent * like.element_size() if like.numel() else 0, device, role, late=True)
+        self.batch[storage] = like
+        return self._window(self._base(storage), like, 0)
+
+    def twin(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self.twins:
+            self._check_plain(tensor)
+            if _identity(tensor) not in self._twin_bases:
+                role: Role = "weight" if isinstance(tensor, torch.nn.Parameter) else "buffer"
+                device = self.device if tensor.is_meta else tensor.device
+                storage = Storage(tensor.untyped_storage().nbytes(), device, role, tensor)
+                self._twin_bases[_identity(tensor)] = self._base(storage)
+            twin = self._window(self._twin_bases[_identity(tensor)], tensor, int(tensor.storage_offset()))
+            self.twins[id(tensor)] = tensor, twin
+        return self.twins[id(tensor)][1]
+
+    def ref(self, tensor: Tensor) -> Ref:
+        tensor = self.twin(tensor)
+        self._check_plain(tensor)
+        return Ref.of(tensor, self._storages[_identity(tensor)][0])
+
+    def _check_plain(self, tensor: Tensor) -> None:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            self.refuse(
+                "uses a sparse, nested or quantized tensor", "Use dense tensors, and `sparse=False` embeddings."
+            )
+        if torch.nn.parameter.is_lazy(tensor):
+            self.refuse("uses a lazy module that has no weights yet", "Call the model once before planning it.")
+        if not isinstance(tensor, FakeTensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            self.refuse(f"uses a {type(tensor).__name__}, which has kernels of its own", "Use plain tensors.")
+
+    def _base(self, storage: Storage) -> Tensor:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            base = torch.empty(storage.nbytes, dtype=torch.uint8, device="meta")
+        self._storages[_identity(base)] = storage, base
+        return base
+
+    def _window(self, base: Tensor, like: Tensor, offset: int) -> Tensor:
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            meta = torch.empty(0, dtype=like.dtype, device="meta")
+            meta.set_(base.untyped_storage(), offset, like.shape, like.stride())
+            torch._C._set_conj(meta, like.is_conj())
+            torch._C._set_neg(meta, like.is_neg())
+            return FakeTensor(self._fake_mode, meta, self._storages[_identity(base)][0].device)
+
+    @unwatched
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE:
+            return args[0].fake_device
+        if op.namespace == "profiler":
+            return op(*args, **kwargs or {})
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._literal(args[0])
+        if torch.Tag.inplace_view in op.tags and self.ref(args[0]).storage.external and op is not aten.detach_.default:
+            self.refuse(f"reshapes an input, a weight or a buffer in place ({op})", "Use the op without the `_`.")
+        if op.namespace == "c10d":
+            self.refuse(f"communicates with other processes ({op})", "Communicate outside the model.")
+        fakes = [_map_tensors(arg, self.twin) for arg in args]
+        keywords = {name: _map_tensors(arg, self.twin) for name, arg in (kwargs or {}).items()}
+        if op is aten._local_scalar_dense.default:
+            return values.read(self, self.ref(fakes[0]))
+        if op is aten.equal.default:
+            with self:
+                return fakes[0].shape == fakes[1].shape and bool((fakes[0] == fakes[1]).all())
+        result = self._run(op, fakes, keywords)
+        self._record(op, named_arguments(op, fakes, keywords), result)
+        # An in-place op returns its argument, which for a weight or a buffer is the real tensor.
+        return args[0] if fakes and result is fakes[0] and written_names(op) else result
+
+    def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+            remedy = "Keep shapes fixed: use torch.where or a mask in place of selecting elements."
+            self.refuse(f"calls {op}, whose result has a size that depends on tensor values", remedy)
+        except fake_tensor.UnsupportedOperatorException:
+            remedy = "Give it one with torch.library.register_fake, or use another op."
+            self.refuse(f"calls {op}, which has no rule for the shapes of its results", remedy)
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """`torch.tensor(...)` makes a new tensor at every call, which the forward is free to change."""
+        storage = Storage(tensor.untyped_storage().nbytes(), tensor.device)
+        fake = self._window(self._base(storage), tensor, int(tensor.storage_offset()))
+        self.calls.append(Call(copy, {"source": Ref.constant(tensor)}, (self.ref(fake),), self.scopes.origin()))
+        return fake
+
+    def _record(self, op: Any, fakes: dict[str, Any], result: Any) -> None:
+        results = [item if isinstance(item, Tensor) else None for item in flatten_results(result)]
+        fresh = [t is not None and self._is_new(t) for t in results]
+        self._follow_resize(results)
+        if torch.Tag.inplace_view in op.tags or not (any(fresh) or written_names(op) or returns_nothing(op)):
+            return
+        args = {name: _map_tensors(value, self.ref) for name, value in fakes.items()}
+        target = args["self"] if written_names(op) == ("self",) else None
+        if isinstance(target, Ref) and target.whole and not target.storage.external and (call := restated(op, args)):
+            self._storages[_identity(fakes["self"])] = Storage(target.storage.nbytes, target.device), fakes["self"]
+            self.calls.append(Call(*call, (self.ref(fakes["self"]),), self.scopes.origin()))
+            return
+        kernel, outs = kernel_for(op), []
+        for position, (tensor, new) in enumerate(zip(results, fresh, strict=True)):
+            if tensor is not None and new and _identity(tensor) not in self._storages:
+                storage = Storage(tensor.untyped_storage().nbytes(), tensor.device, opaque=position in kernel.opaque)
+                self._storages[_identity(tensor)] = storage, tensor
+            ref = self.ref(tensor) if tensor is not None and new else None
+            outs.append(None if ref in outs else ref)
+        self.calls.append(Call(kernel, args, tuple(outs), self.scopes.origin()))
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        self._check_plain(tensor)
+        return _identity(tensor) not in self._storages
+
+    def _follow_resize(self, results: list[Tensor | None]) -> None:
+        """`resize_` and `out=` may grow a storage."""
+        for tensor in results:
+            if tensor is not None and _identity(tensor) in self._storages:
+                storage = self._storages[_identity(tensor)][0]
+                storage.nbytes = max(storage.nbytes, tensor.untyped_storage().nbytes())
+
+
+class _Escapes(TorchFunctionMode):
+    """Catches the ways to reach a tensor's contents that no ATen op reports."""
+
+    _READS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__})
+    _WRITES = (Tensor.data.__set__, Tensor.grad.__set__)  # type: ignore[attr-defined]
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        recorder = self.recorder
+        if func is Tensor.tolist:
+            return values.read(recorder, recorder.ref(args[0]), as_list=True)
+        if func in self._READS:
+            recorder.refuse(
+                "reads or prints a tensor's contents", "Return the tensor beside the loss and read it there."
+            )
+        if func in self._WRITES:
+            recorder.refuse(
+                "assigns to `.data` or `.grad`", "Write in place, as in `with torch.no_grad(): w.copy_(...)`."
+            )
+        if func in (Tensor.backward, torch.autograd.backward):
+            recorder.refuse("calls backward itself", "Return the loss; with checkpoint, pass `use_reentrant=False`.")
+        return func(*args, **kwargs or {})

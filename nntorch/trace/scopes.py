@@ -1,0 +1,99 @@
+"""Which module and which line each op comes from, and the names of what modules return."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._pytree import tree_leaves
+
+from nntorch.guards import unwatched, user_line
+from nntorch.program import Origin, Ref
+from planner.records import GRAD
+
+#: The node of the model's own forward, and of whatever runs outside any module.
+ROOT, OUTSIDE = "model", "loss"
+
+
+class Scopes:
+    def __init__(self, ref: Callable[[Tensor], Ref]) -> None:
+        self.names: dict[str, Ref] = {}
+        self._ref = ref
+        self._stack = [OUTSIDE]
+        self._entered: Counter[str] = Counter()
+        #: By the sequence number of an autograd node, so that a backward op gets the origin of its forward.
+        self._forward: dict[int, Origin] = {}
+        self._backward = False
+
+    def origin(self) -> Origin:
+        if self._backward:
+            node = torch._C._current_autograd_node()
+            forward = self._forward.get(node._sequence_nr() if node else -1, Origin(OUTSIDE))
+            return forward._replace(phase="calc_derivative")
+        return self.note()
+
+    def note(self) -> Origin:
+        origin = Origin(self._stack[-1], user_line())
+        self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
+        return origin
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self._backward = True
+        try:
+            yield
+        finally:
+            self._backward = False
+
+    @contextmanager
+    def following(self, paths: Mapping[int, str]) -> Iterator[None]:
+        """Follow calls of the modules whose ids are in `paths`."""
+        thread = threading.get_ident()
+
+        @unwatched
+        def enter(module: nn.Module, args: Any) -> None:
+            if id(module) in paths and threading.get_ident() == thread:
+                self._stack.append(paths[id(module)])
+
+        @unwatched
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            if id(module) in paths and threading.get_ident() == thread:
+                self._name_outputs(self._stack.pop(), output)
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+            yield
+
+    def _name_outputs(self, node: str, output: Any) -> None:
+        if self._backward:  # A checkpointed module runs again.
+            return
+        self._entered[node] += 1
+        label = node if self._entered[node] == 1 else f"{node}#{self._entered[node]}"
+        for index, tensor in enumerate(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)):
+            name = f"{label}:output{index}"
+            self.names[name] = self._ref(tensor)
+            if tensor.grad_fn is not None:
+                self._forward.setdefault(tensor.grad_fn._sequence_nr(), Origin(node, user_line()))
+                tensor.grad_fn.register_prehook(partial(self._name_gradient, name, tensor.output_nr))
+
+    @unwatched
+    def _name_gradient(self, name: str, position: int, gradients: tuple[Tensor | None, ...]) -> None:
+        if (gradient := gradients[position]) is not None:
+            self.names[name + GRAD] = self._ref(gradient)
+
+
+def module_paths(model: nn.Module) -> dict[int, str]:
+    return {id(module): path or ROOT for path, module in model.named_modules()}
+
+
+def tensor_names(model: nn.Module) -> dict[int, str]:
+    """`node:weight` for each parameter and buffer, by id. A shared one has the name under which it is first found."""
+    names: dict[int, str] = {}
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        node, _, own = path.rpartition(".")
+        names.setdefault(id(tensor), f"{node or ROOT}:{own}")
+    return names
