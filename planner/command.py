@@ -52,10 +52,10 @@ def pack_file(
         for path in tables:
             write_buffers(path, buffers, offsets)
         for path, write in drawings.items():
-            write(_as_plan(buffers, offsets, bound), path, file.name)
+            write(as_plan(buffers, offsets, bound), path, file.name)
 
 
-def _as_plan(buffers: Sequence[Buffer], offsets: Mapping[str, int], bound: int) -> Plan:
+def as_plan(buffers: Sequence[Buffer], offsets: Mapping[str, int], bound: int) -> Plan:
     """Each distinct time becomes one step, because a file's times may be billions apart."""
     buffers = [b for b in buffers if b.start < b.stop]
     times = sorted({time for b in buffers for time in (b.start, b.stop)})

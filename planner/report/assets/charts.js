@@ -117,15 +117,15 @@ function setUpCharts() {
   }
 
   function drawLevels(pen) {
+    const inks = { budget: theme.bad, peak: theme.ink, bound: theme.faint };
+    for (const [key, , bytes] of plan.levels) rule(pen, LEFT, liveY(bytes), width, liveY(bytes), inks[key], key === "peak" ? [] : [4, 3]);
     for (const [key, name, bytes] of plan.levels) {
-      const ink = { budget: theme.bad, peak: theme.ink, bound: theme.faint }[key];
       const text = bytes > plan.ceiling ? `↑ ${name}` : name;
       const wide = pen.measureText(text).width;
       const [px, py] = [key === "budget" ? width - wide - 4 : LEFT + 4, liveY(bytes) + (key === "bound" ? 10 : -8)];
-      rule(pen, LEFT, liveY(bytes), width, liveY(bytes), ink, key === "peak" ? [] : [4, 3]);
       pen.fillStyle = theme.card;
       pen.fillRect(px - 3, py - 6, wide + 6, 13);
-      write(pen, text, px, py, ink);
+      write(pen, text, px, py, inks[key]);
     }
   }
 

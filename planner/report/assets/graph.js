@@ -44,7 +44,7 @@ function setUpGraph() {
     const outputs = nodes.flatMap((node) => node.outputs);
     const marks = [
       ["shared", "shares", [...new Set(nodes.flatMap((node) => node.weights).filter((weight) => shared.has(weight)))]],
-      ["dangled", "dangled:", outputs.filter((out) => out.dangled).map((out) => `${out.name} ${shapeText(out.shape)}`)],
+      ["dangled", "dangled:", outputs.filter((out) => out.dangled).map((out) => `${out.name} (${shapeText(out.shape)})`)],
       ["detail", "result:", outputs.filter((out) => !out.dangled && !out.readers.length).map((out) => shapeText(out.shape))],
     ];
     for (const [kind, word, names] of marks) {

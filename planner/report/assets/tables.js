@@ -81,7 +81,8 @@ function setUpModuleTable() {
     let module = root;
     for (const name of node ? node.split(".") : []) {
       if (!module.children.has(name)) {
-        modules.push(newModule(name, module));
+        // A bare index says little, so it keeps the name of its list.
+        modules.push(newModule(module !== root && /^\d+$/.test(name) ? `${module.name}.${name}` : name, module));
         module.children.set(name, modules.at(-1));
       }
       module = module.children.get(name);
