@@ -7,6 +7,7 @@ is a matrix product, which writes into the arena itself.
 import math
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ def _is_matmul(x: Any, weight: Any, y: Any, window: Window) -> bool:
     def rows(image: Any) -> bool:
         shape, strides = image.shape, image.strides if isinstance(image, Ref) else image.stride()
         pixels = [(shape[dim], strides[dim]) for dim in (0, *range(2, len(shape))) if shape[dim] > 1]
-        return strides[1] == 1 and all(a[1] == b[0] * b[1] for a, b in zip(pixels, pixels[1:], strict=False))
+        return strides[1] == 1 and all(a[1] == b[0] * b[1] for a, b in pairwise(pixels))
 
     unit = {*weight.shape[2:], *window.stride} == {1} and not any(window.padding) and x.shape[1] == weight.shape[1]
     return unit and x.device.type == "cpu" and rows(x) and rows(y)

@@ -140,7 +140,8 @@ class Binder:
         sizes = [self._plan.tensors[name].nbytes for name in stored]
         regions = dict(zip(stored, swap.reserve(sizes) if swap else (), strict=True))
         for storage in self._planned.swapped:
-            assert storage.tensor is not None and (region := Region.holding(storage.tensor))
+            region = Region.holding(storage.tensor) if storage.tensor is not None else None
+            assert region is not None
             regions[self._planned.names[storage]] = region
         return regions
 

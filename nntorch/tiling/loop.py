@@ -16,9 +16,10 @@ def in_place_pairs(call: Call) -> Iterator[tuple[Storage, Storage]]:
     """(written, read) storages that the call could keep in the same memory."""
     for name in call.kernel.overwrites(call) if call.outs and call.outs[0] else ():
         out, ref = call.out, call.args.get(name)
-        if isinstance(ref, Ref) and (ref.dtype, ref.layout) == (out.dtype, out.layout) and ref.whole and out.whole:
-            if all(other == ref for other in call.inputs if other.storage is ref.storage):
-                yield out.storage, ref.storage
+        if not isinstance(ref, Ref) or (ref.dtype, ref.layout) != (out.dtype, out.layout):
+            continue
+        if ref.whole and out.whole and all(other == ref for other in call.inputs if other.storage is ref.storage):
+            yield out.storage, ref.storage
 
 
 @kernel()
@@ -85,9 +86,9 @@ class Unit:
         for step, call in enumerate(calls):
             for new in (ref.storage for ref in call.results if ref.storage in self.writes and self.spans[ref.storage]):
                 for old in self.reads:
-                    if (old.nbytes, self.spans[old]) == (new.nbytes, self.spans[new]):
-                        if last_read[old] < step or (last_read[old] == step and (new, old) in in_place_pairs(call)):
-                            yield new, old
+                    spent = last_read[old] < step or (last_read[old] == step and (new, old) in in_place_pairs(call))
+                    if spent and (old.nbytes, self.spans[old]) == (new.nbytes, self.spans[new]):
+                        yield new, old
 
     @cached_property
     def body(self) -> Body:

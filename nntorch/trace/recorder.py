@@ -44,9 +44,9 @@ def _map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, has_values: bool) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.has_values = device, has_values
         self.calls: list[Call] = []
         self.scopes = Scopes(self.ref)
         #: The user's tensors that the step touches, by id, each with its twin.

@@ -1,7 +1,7 @@
 """Trace forward, loss and backward into one program."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -63,37 +63,39 @@ def model_device(model: nn.Module, batch: Batch) -> torch.device:
 
 def trace_step(model: nn.Module, loss_fn: Callable[..., Any] | None, weights: Sequence[Tensor], batch: Batch) -> Trace:
     """The gradients are those of `weights`, and of the inputs that require one, that the loss depends on."""
-    shape, paths, names = batch.shape, module_paths(model), tensor_names(model)
+    if torch.is_inference_mode_enabled():
+        raise TraceError("A training step cannot run under torch.inference_mode(). Call it outside.")
+    shape, paths, names, device = batch.shape, module_paths(model), tensor_names(model), model_device(model, batch)
 
     def run() -> Trace:
-        recorder = Recorder(model_device(model, batch))
+        recorder = Recorder(device, has_values=not stand_ins and not any(t.is_meta for t in batch.tensors))
         inputs = [recorder.placeholder(t, "input").requires_grad_(t.requires_grad) for t in batch.tensors]
         input_refs = [recorder.ref(tensor) for tensor in inputs]
-        with _on_device(model, recorder) as stand_ins, _without_hooks(weights):
-            owners: dict[Tensor | int, Tensor] = {w: stand_ins.get(id(w), w) for w in weights if w.requires_grad}
-            owners |= {position: tensor for position, tensor in enumerate(inputs) if tensor.requires_grad}
-            with torch.enable_grad(), recorder.recording(), recorder.scopes.following(paths):
-                results = _results(_forward(model, loss_fn, *shape.fill(inputs)))
-                tensors, layout = take_apart(results)
-                outputs = [recorder.ref(tensor) for tensor in tensors]
-                _refuse_outside_graphs(recorder)
-                with recorder.scopes.backward(), torch.autocast(recorder.device.type, enabled=False):
-                    found = torch.autograd.grad(tensors[0], list(owners.values()), allow_unused=True)
-                gradients = {owner: recorder.ref(g) for owner, g in zip(owners, found, strict=True) if g is not None}
+        owners: dict[Tensor | int, Tensor] = {w: stand_ins.get(w, w) for w in weights if w.requires_grad}
+        owners |= {position: tensor for position, tensor in enumerate(inputs) if tensor.requires_grad}
+        with torch.enable_grad(), recorder.recording(), recorder.scopes.following(paths):
+            tensors, layout = take_apart(_results(_forward(model, loss_fn, *shape.fill(inputs))))
+            outputs = [recorder.ref(tensor) for tensor in tensors]
+            _refuse_outside_graphs(recorder)
+            with recorder.scopes.backward(), torch.autocast(device.type, enabled=False), _without_hooks(weights):
+                found = torch.autograd.grad(tensors[0], list(owners.values()), allow_unused=True) if owners else ()
+            gradients = {owner: recorder.ref(g) for owner, g in zip(owners, found, strict=True) if g is not None}
 
-        touched = [(tensor, recorder.ref(twin)) for tensor, twin in recorder.twins.values()]
+        originals = {stand_in: tensor for tensor, stand_in in stand_ins.items()}
+        touched = [(originals.get(tensor, tensor), recorder.ref(twin)) for tensor, twin in recorder.twins.values()]
+        for _, ref in touched:
+            ref.storage.tensor = originals.get(ref.storage.tensor, ref.storage.tensor)  # type: ignore[arg-type]
         named = {names[id(tensor)]: ref for tensor, ref in touched if id(tensor) in names}
         named |= {f"input{position}": ref for position, ref in enumerate(input_refs)}
         for number, (owner, ref) in enumerate(gradients.items()):
             name = f"input{owner}" if isinstance(owner, int) else names.get(id(owner), f"{OUTSIDE}:weight{number}")
             named[name + GRAD] = ref
         named |= recorder.scopes.names
-        program = Program(recorder.calls, (*outputs, *gradients.values()), named, recorder.device)
+        program = Program(recorder.calls, (*outputs, *gradients.values()), named, device)
         return Trace(program, layout, input_refs, list(gradients), touched)
 
-    if torch.is_inference_mode_enabled():
-        raise TraceError("A training step cannot run under torch.inference_mode(). Call it outside.")
-    trace, trace.guard = watch(run, (model, loss_fn, *shape.objects()))
+    with _on_device(model, device) as stand_ins:
+        trace, trace.guard = watch(run, (model, loss_fn, *shape.objects()))
     return trace
 
 
@@ -133,16 +135,22 @@ def _refuse_outside_graphs(recorder: Recorder) -> None:
 
 
 @contextmanager
-def _on_device(model: nn.Module, recorder: Recorder) -> Iterator[dict[int, Tensor]]:
-    """Stand fake tensors in for those on the meta device, so that the model and torch pick the real device's paths."""
-    stand_ins: dict[int, Tensor] = {}
-    by_path = {}
-    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta:
-            by_path[path] = stand_ins[id(tensor)] = recorder.twin(tensor).requires_grad_(tensor.requires_grad)
-    with ExitStack() as stack:
-        if by_path:
-            stack.enter_context(_reparametrize_module(model, by_path, tie_weights=True))
+def _on_device(model: nn.Module, device: torch.device) -> Iterator[dict[Tensor, Tensor]]:
+    """Stand in for tensors on the meta device, so that the model and torch take the real device's paths.
+
+    The stand-ins all lie over one block that is never touched, so they take no memory.
+    """
+    absent = {path: tensor for path, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
+    if not absent:
+        yield {}
+        return
+    block = torch.UntypedStorage(max(tensor.untyped_storage().nbytes() for tensor in absent.values()), device=device)
+    stand_ins = {}
+    for tensor in absent.values():
+        storage, blank = block[: tensor.untyped_storage().nbytes()], torch.empty(0, dtype=tensor.dtype, device=device)
+        blank.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        stand_ins[tensor] = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+    with _reparametrize_module(model, {path: stand_ins[tensor] for path, tensor in absent.items()}, tie_weights=True):
         yield stand_ins
 
 

@@ -43,8 +43,7 @@ def read(recorder: "Recorder", ref: Ref, as_list: bool = False) -> Any:
         recorder.refuse("branches on a random draw", _REMEDY)
     if any(ref.storage in varying and not ref.dtype.is_floating_point for call in cone for ref in call.mutated):
         recorder.refuse("reads a counter that changes at every step", _REMEDY)
-    tensors = {storage: recorder.batch.get(storage, storage.tensor) for storage in leaves}
-    if any(tensor is None or tensor.is_meta for tensor in tensors.values()):
+    if varying and not recorder.has_values:
         recorder.refuse("branches on a tensor value, and tensors on the meta device have none", _REMEDY)
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         found = evaluate(cone, ref, recorder.batch)

@@ -74,7 +74,7 @@ def _probed_state_bytes(optimizer: Optimizer, wanted: set[int]) -> int:
 
 
 def step_scratch_bytes(optimizer: Optimizer, weights: Sequence[Tensor]) -> int:
-    """What `optimizer.step()` allocates while it runs: torch works weight by weight on the CPU, and on all elsewhere."""
+    """What `optimizer.step()` allocates: torch works weight by weight on the CPU, and on all elsewhere."""
     sizes = [weight.nbytes for weight in weights]
     at_once = any(group.get("foreach") for group in optimizer.param_groups) or any(w.is_cuda for w in weights)
     return 3 * max(sizes, default=0) + (sum(sizes) if at_once else 0)
