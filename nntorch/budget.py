@@ -11,6 +11,7 @@ from nntorch.errors import BudgetError
 from nntorch.machine import MIB, machine_for
 from nntorch.program import Program, Storage
 from nntorch.runtime.describe import Catalogue, describe
+from nntorch.runtime.outline import outline
 from nntorch.runtime.process import resident_bytes
 from nntorch.tiling import tilings
 from nntorch.tiling.loop import Unit
@@ -91,6 +92,7 @@ def plan_program(
         plan,
         budget=budget if isinstance(budget, int) else None,
         device=str(program.device),
+        nodes=outline(eager),
         elided=tuple(name + GRAD for name in outputs if name + GRAD not in eager.names),
         unplanned_bytes=_unplanned_bytes(eager, catalogue),
     )

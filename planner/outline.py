@@ -1,14 +1,12 @@
 """The model as its author sees it: the nodes of the forward pass, and what flows between them."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from planner.graph import Graph
-from planner.records import GRAD, Tensor
-
-_NAMED_OUTPUT = re.compile(r":output\d+$")
+from planner.records import GRAD
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,87 +29,87 @@ class Node:
     outputs: tuple[Output, ...] = ()
 
 
+class Flow(NamedTuple):
+    """A tensor as it leaves the run of a node."""
+
+    run: int
+    name: str
+    shape: tuple[int, ...]
+
+
 @dataclass
 class _Run:
     name: str
     kernels: list[str] = field(default_factory=list)
     weights: list[str] = field(default_factory=list)
-    readers: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    readers: dict[Flow, list[int]] = field(default_factory=dict)
+
+
+class Outliner:
+    """Collects nodes from ops in forward order. Edges only go forward, so any range of nodes can be drawn as one box."""
+
+    def __init__(self) -> None:
+        self._runs: list[_Run] = []
+        self._dangled: set[Flow] = set()
+
+    def add(self, node: str, sources: Iterable[Flow] = (), kernel: str = "", weights: Iterable[str] = ()) -> int:
+        """Note one op, and return the number of the run that it belongs to."""
+        if not self._runs or self._runs[-1].name != node:
+            self._runs.append(_Run(node))
+        run = len(self._runs) - 1
+        self._runs[run].kernels += [kernel] if kernel else []
+        self._runs[run].weights += weights
+        for source in sources:
+            if source.run != run:
+                self._runs[source.run].readers.setdefault(source, []).append(run)
+        return run
+
+    def end(self, flow: Flow, *, dangled: bool) -> None:
+        """Note an output that goes to the caller, or nowhere."""
+        self._runs[flow.run].readers.setdefault(flow, [])
+        if dangled:
+            self._dangled.add(flow)
+
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(
+            Node(
+                run.name,
+                tuple(dict.fromkeys(run.kernels)),
+                tuple(dict.fromkeys(run.weights)),
+                tuple(
+                    Output(flow.name, flow.shape, tuple(dict.fromkeys(readers)), flow in self._dangled)
+                    for flow, readers in run.readers.items()
+                ),
+            )
+            for run in self._runs
+        )
 
 
 def outline(graph: Graph) -> tuple[Node, ...]:
-    """The nodes in order of declaration. Edges only go forward, so any range of them can be drawn as one box."""
-    runs: list[_Run] = []
-    #: Tensor name to the run that made it, and the tensor that left that run.
-    origin: dict[str, tuple[int, str]] = {}
-    #: The run that last changed each buffer in place, which is where later readers get their values from.
-    changed: dict[str, tuple[int, str]] = {}
-    latest: dict[str, int] = {}
-
-    def enter(node: str, sources: Iterable[tuple[int, str] | None]) -> int:
-        found = [source for source in sources if source]
-        if not runs or runs[-1].name != node:
-            runs.append(_Run(node))
-        latest[node] = here = len(runs) - 1
-        for run, name in found:
-            if run != here:
-                runs[run].readers[name].append(here)
-        return here
-
-    def trace(name: str, reader: str) -> tuple[int, str] | None:
-        tensor = graph.tensors[name]
-        if name not in origin:
-            if tensor.base is not None:
-                follow_view(tensor, reader)
-            elif tensor.role == "input":
-                origin[name] = enter(tensor.node or name, ()), name
-        return max(filter(None, (origin.get(name), changed.get(graph.root(name)))), key=lambda s: s[0], default=None)
-
-    def follow_view(view: Tensor, reader: str) -> None:
-        assert view.base is not None
-        if source := trace(view.base, view.node or reader):
-            if view.node in ("", reader):
-                origin[view.name] = source
-            elif view.node == runs[source[0]].name:
-                origin[view.name] = source[0], view.name
-            else:
-                # Views run no op, so a node made of nothing else first shows when its output is read.
-                known = latest.get(view.node, -1)
-                fed = known in runs[source[0]].readers.get(source[1], ())
-                origin[view.name] = known if fed else enter(view.node, [source]), view.name
-
+    """The nodes of a graph's forward ops. A tensor named `node:outputN` that nothing uses is dangled."""
+    outliner = Outliner()
+    #: By the tensor that owns the memory, since a view sees whatever was last written to its base.
+    latest: dict[str, Flow] = {}
     for op in graph.ops.values():
         if op.phase != "forward" or any(name.endswith(GRAD) for name in (*op.reads, *op.writes)):
             continue
-        node = op.node or op.name
-        run = enter(node, [trace(name, node) for name in (*op.reads, *op.mutates)])
-        runs[run].kernels += [op.kernel] if op.kernel else []
-        runs[run].weights += (root for root in map(graph.root, op.reads) if graph.tensors[root].role == "weight")
-        origin.update({name: (run, name) for name in op.writes})
-        for name in (*op.writes, *op.mutates):
-            if graph.tensors[graph.root(name)].role == "activation":
-                changed[graph.root(name)] = run, name
+        read = [graph.tensors[graph.root(name)] for name in (*op.reads, *op.mutates)]
+        for tensor in read:
+            if tensor.role == "input" and tensor.name not in latest:
+                latest[tensor.name] = Flow(outliner.add(tensor.node or tensor.name), tensor.name, tensor.shape)
+        sources = [latest[tensor.name] for tensor in read if tensor.name in latest]
+        run = outliner.add(op.node or op.name, sources, op.kernel, (t.name for t in read if t.role == "weight"))
+        latest.update({graph.root(n): Flow(run, n, graph.tensors[n].shape) for n in (*op.writes, *op.mutates)})
 
-    results = {*graph.outputs, *([graph.loss] if graph.loss else [])}
-    used = results | {name for op in graph.ops.values() for name in (*op.reads, *op.mutates)}
-    used |= {tensor.base for tensor in graph.tensors.values() if tensor.base}
-    dangled = {name for name in graph.tensors if _NAMED_OUTPUT.search(name) and name not in used}
-    for name in graph.tensors:
-        if (name in dangled or name in results) and (source := trace(name, "")):
-            runs[source[0]].readers.setdefault(name, [])
-    return tuple(
-        Node(
-            run.name,
-            _distinct(run.kernels),
-            _distinct(run.weights),
-            tuple(
-                Output(name, graph.tensors[name].shape, tuple(dict.fromkeys(readers)), name in dangled)
-                for name, readers in run.readers.items()
-            ),
-        )
-        for run in runs
-    )
+    results = {*graph.outputs, graph.loss}
+    used = {name for op in graph.ops.values() for name in (*op.reads, *op.mutates)}
+    used.update(tensor.base for tensor in graph.tensors.values() if tensor.base)
+    for name, tensor in graph.tensors.items():
+        ends = name in results or (is_output(name) and name not in used)
+        if ends and (flow := latest.get(graph.root(name))):
+            outliner.end(Flow(flow.run, name, tensor.shape), dangled=name not in results)
+    return outliner.nodes()
 
 
-def _distinct(names: list[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(names))
+def is_output(name: str) -> bool:
+    return bool(re.search(r":output\d+$", name))

@@ -9,6 +9,7 @@ from planner.errors import BudgetError
 from planner.graph import Graph
 from planner.lifespans import most_alive
 from planner.order import reorder
+from planner.outline import outline
 from planner.place import place
 from planner.plan import Plan
 from planner.prune import Work, prune
@@ -148,4 +149,4 @@ def make_plan(graph: Graph, *, budget: int | None = None, swap_bandwidth: float 
     With `swap_bandwidth`, in bytes a second, they are swapped out instead where that is cheaper.
     """
     search = Search([graph], swap_bandwidth=swap_bandwidth)
-    return search.plain() if budget is None else replace(search.fastest(budget), budget=budget)
+    return replace(search.plain() if budget is None else search.fastest(budget), budget=budget, nodes=outline(graph))

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from planner import Graph, Op, make_plan
-from planner.outline import outline
 
 MIB = 2**20
 HOSTILE = '</script><img src=x onerror="window.hacked=1">[bold]$\\N$&amp;\x1b[2J'
@@ -43,7 +42,7 @@ def chain_graph(nodes=("body.0.fc", "body.0.act", "body.1.fc", "body.1.act", "he
 
 def chain_plan(*nodes, **options):
     graph = chain_graph(nodes) if nodes else chain_graph()
-    return replace(make_plan(graph, **options), nodes=outline(graph), unplanned_bytes=40 * MIB)
+    return replace(make_plan(graph, **options), unplanned_bytes=40 * MIB)
 
 
 def hostile_plan():
