@@ -41,7 +41,7 @@ _ROLES = {
     "nntorch": Role.PLUMBING,
     "nntorch.layers": Role.LIBRARY,
     "nntorch.network": Role.LIBRARY,
-    "nntorch.node": Role.LIBRARY,
+    "nntorch.nntrainer": Role.LIBRARY,
     "numpy": Role.PLUMBING,
     "stdlib": Role.LIBRARY,
     **{f"stdlib.{name}": Role.PLUMBING for name in ("abc", "threading", "weakref", "_weakrefset")},

@@ -48,7 +48,9 @@ _FORBIDDEN: dict[Any, tuple[str, str]] = {
 }
 _REFLECTIVE = (getattr, hasattr, setattr, delattr)
 _GETTERS, _SETTERS = {"__getattribute__", "__getattr__"}, {"__setattr__", "__delattr__"}
-_MODULE_GETATTR = torch.nn.Module.__getattr__.__code__  # The caller's line has already given the name.
+# The State knows beforehand what these read. Following them would take in the tracer's own temporary hooks.
+_CALL = torch.nn.Module._call_impl.__code__
+_KNOWN = {id(code) for code in (torch.nn.Module.__getattr__.__code__, _CALL, *_CALL.co_consts)}
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
@@ -78,7 +80,7 @@ class Observer:
 
     def __init__(self, state: State, tracer: Callable[[], object], suspects: Sequence[Fact] = ()) -> None:
         self.state = state
-        self._skipped = (getattr(tracer, "__code__", None), _MODULE_GETATTR)
+        self._skipped = {id(getattr(tracer, "__code__", None)), *_KNOWN}
         self.lines: dict[Hashable, str] = {}
         self.where = "<unknown>:0"
         self._suspects = list(suspects)
@@ -129,7 +131,7 @@ class Observer:
         if role is Role.LIBRARY and not self._serves_the_model(frame):
             return None
         self.state.run(code)
-        if role is Role.PLUMBING or any(code is skipped for skipped in self._skipped):
+        if role is Role.PLUMBING or id(code) in self._skipped:
             return None
         if id(frame) in self.state.iterators:
             self._refuse_iterator(frame.f_back, id(frame))

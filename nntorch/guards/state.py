@@ -31,15 +31,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from nntorch.errors import TraceError
 from nntorch.guards.facts import Class, Fact, Field, Items, NoNewNames, Reading, Slot, TensorHooks
 from nntorch.guards.frames import library_module
 from nntorch.guards.switches import switches
 from nntorch.guards.values import MISSING, is_atom, is_traced, traced_in
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# Names that are used without appearing in any line.
+# Names that are used without appearing in any line that is followed.
 _IMPLICIT = (
-    *("training", "_parameters", "_buffers", "_modules", *_MODULE_HOOKS),
+    *("forward", "_compiled_call_impl", "training", "_parameters", "_buffers", "_modules", *_MODULE_HOOKS),
     *("__call__", "__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "__bool__"),
 )
 _CONTAINERS = (OrderedDict, dict, list, deque, set, bytearray)
@@ -229,21 +230,21 @@ class State:
 
     def _enter_function(self, function: FunctionType) -> None:
         code, label = function.__code__, function.__qualname__
-        foreign = not library_module(code.co_filename)
+        users = not library_module(code.co_filename)
 
         def expand() -> None:
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if name != "__class__" and id(cell) not in self.seen:
                     self.seen[id(cell)] = cell
                     self._add(Field(f"{name} in {label}", cell, "cell_contents"))
-            for name in ("__code__", "__defaults__", "__kwdefaults__") if foreign else ():
+            for name in ("__code__", "__defaults__", "__kwdefaults__") if users else ():
                 self._add(Field(f"{label}.{name}", function, name))
 
-        if foreign:
+        if users:
             self._enter_namespace(vars(function), label, function)
         if id(code) in self._ran:
             expand()
-        elif foreign or not library_module(code.co_filename).startswith("nntorch.trac"):
+        else:
             self._waiting[id(code)].append(expand)
 
     def _enter_instance(self, value: Any, label: str) -> None:
@@ -272,6 +273,8 @@ class State:
         elif issubclass(kind, _WRAPPERS):
             own = getattr(value, "__dict__", None) if kind.__dictoffset__ else None
             self._queue += ((part, label) for part in gc.get_referents(value) if part is not own)
+        elif issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer):
+            raise TraceError(f"{label} is lazy and has no shape yet. Call the model once on a batch before planning.")
         elif issubclass(kind, torch.Tensor):
             for name in ("_backward_hooks", "_post_accumulate_grad_hooks") if value.requires_grad else ():
                 self._add(TensorHooks(f"the hooks on {label}", value, name))

@@ -4,13 +4,14 @@ Most forwards change nothing, and are run once. One that does is accepted if a s
 a first-call flag or a lazily filled cache settles, a counter does not.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from nntorch.errors import TraceError
 from nntorch.guards.facts import Fact, Slot, Switch
@@ -137,10 +138,11 @@ def _is_scratch(fact: Fact, value: object, probe: _Run, origins: Origins) -> boo
     before, after = tensors_in(fact.value), tensors_in(value)
     derived = probe.stored(value)
     replaced = [tensor for tensor in before if not any(tensor is kept for kept in after)]
+    weak = all(leaf is None or type(leaf) is weakref.ref for leaf in tree_leaves(value))  # nn.LSTM keeps such a list.
     return (
         bool(derived)
         and not fact.label.endswith(("._buffers", "._parameters"))
-        and [tensor.shape for tensor in before] == [tensor.shape for tensor in after]
+        and (weak or [tensor.shape for tensor in before] == [tensor.shape for tensor in after])
         and not any(map(origins.was_used, replaced))
         and all(CONSTANT < origins.level(tensor) < BATCH and origins.was_used(tensor) for tensor in derived)
     )

@@ -314,3 +314,19 @@ def test_weights_derived_in_each_forward(derive):
     assert not traced_in([model, parametrize._cache])
     model.linear(torch.ones(3, 4))
     assert guard.holds()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("derive", [nn.utils.weight_norm, parametrizations.weight_norm])
+def test_an_lstm_with_a_derived_weight(derive):
+    model = derive(nn.LSTM(4, 4), "weight_hh_l0")
+    guard = guard_of(model)
+    guard.commit()
+    assert guard.holds() and not traced_in(model)
+
+
+def test_a_lazy_module_is_refused_untouched():
+    model = nn.LazyLinear(2)
+    with pytest.raises(TraceError, match="Call the model once"):
+        guard_of(model)
+    assert model(torch.ones(3, 4)).shape == (3, 2)
