@@ -52,8 +52,11 @@ def timing(plan: Plan) -> str:
 
 
 def parts(plan: Plan) -> list[tuple[str, int]]:
-    """The parts of the peak that hold anything, largest first."""
-    return sorted(((part, nbytes) for part, nbytes in plan.parts.items() if nbytes), key=lambda part: -part[1])
+    """The parts of the peak, largest first. Those under a thousandth of it are added up as "other"."""
+    peak = plan.peak_bytes
+    large = [(part, nbytes) for part, nbytes in plan.parts.items() if nbytes * 1000 > peak]
+    rest = peak - sum(nbytes for _, nbytes in large)
+    return sorted(large, key=lambda part: -part[1]) + [("other", rest)] * bool(rest)
 
 
 def shared_weights(plan: Plan) -> dict[str, list[str]]:

@@ -46,7 +46,7 @@ def text(name: str, style: str = "") -> Text:
 
 
 def _sections(plan: Plan, title: str) -> Iterator[RenderableType]:
-    yield text(f"{title}: the peak is {words.size(plan.peak_bytes)}", "bold")
+    yield text(title, "bold")
     yield _parts(plan)
     yield Text(facts.packing(plan), "dim")
     if plan.steps:
@@ -66,7 +66,7 @@ def _sections(plan: Plan, title: str) -> Iterator[RenderableType]:
 
 def _parts(plan: Plan) -> Table:
     scale = _BAR_WIDTH / max(plan.peak_bytes, plan.unplanned_bytes, 1)
-    result = table("What the step holds", "part", "size>", "share>", "")
+    result = table(f"The peak is {words.size(plan.peak_bytes)}", "part", "size>", "share>", "")
 
     def row(name: str, nbytes: int, colour: str, style: str = "") -> None:
         share = f"{nbytes / max(plan.peak_bytes, 1):.0%}"
@@ -90,11 +90,12 @@ def _largest(plan: Plan) -> Table:
     where = f"step {plan.peak_step:,} of {len(plan.steps):,} ({step.node or step.name}, {words.label(step.phase)})"
     result = table(f"Alive in the arena at {where}", "node", "total>", "largest tensors", "shape", "size>")
     for node in ranked[:_NODES]:
-        for index, tensor in enumerate(by_node[node][:_TENSORS_PER_NODE]):
+        largest = [tensor for tensor in by_node[node] if tensor.nbytes * 100 >= by_node[node][0].nbytes]
+        for index, tensor in enumerate(largest[:_TENSORS_PER_NODE]):
             result.add_row(
                 *(("", "") if index else (text(node), words.size(totals[node]))),
                 text(tensor.name.removeprefix(f"{node}:"), words.colour(tensor.role)),
-                text(f"{words.shape(tensor.shape)} {tensor.dtype}"),
+                text(words.shape(tensor.shape) + f" {tensor.dtype}" * (tensor.dtype != "float32")),
                 words.size(tensor.nbytes),
             )
     if rest := ranked[_NODES:]:

@@ -20,6 +20,7 @@ LEGEND = {
     "arena": ("arena", "#4c8fe0"),
     "kernel_scratch": ("kernel scratch", "#94a0b2"),
     "runtime": ("runtime", "#66728a"),
+    "other": ("other", "#a89a72"),
     "forward": ("forward", "#4c8fe0"),
     "calc_derivative": ("input gradient", "#f08c42"),
     "calc_gradient": ("weight gradient", "#d9534f"),

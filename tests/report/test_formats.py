@@ -30,7 +30,7 @@ def test_terminal_gives_the_parts_the_largest_tensors_and_the_means(capsys, monk
     # Outputs of 1 to 4 MiB are saved, the 5 MiB one is overwritten by its gradient, and one weight gradient is alive.
     text = printed(replace(chain_plan(), budget=20 * MIB), capsys, monkeypatch)
     for line in (
-        "the peak is 21 MiB",
+        "The peak is 21 MiB",
         "arena 16 MiB 76%",
         "weights 4 MiB 19%",
         "unplanned 40 MiB",

@@ -1,0 +1,3 @@
+from nntorch.cli import app
+
+app(prog_name="nntorch")
