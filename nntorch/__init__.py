@@ -1,9 +1,11 @@
 """Train PyTorch models inside memory that is planned before the first step."""
 
+from nntorch.checkpoint import load_checkpoint, load_weights, reset_optimizer, save_checkpoint
 from nntorch.errors import BudgetError, GraphError, TraceError
 from nntorch.fitting import largest_batch
 from nntorch.layers import Layer, Weight, register_layer
 from nntorch.network import LayerNode, Network, recurrent, scoped
+from nntorch.nntrainer import load_bin, load_ini, save_bin, save_ini
 from nntorch.step import TrainStep
 
 __all__ = [
@@ -16,7 +18,15 @@ __all__ = [
     "TrainStep",
     "Weight",
     "largest_batch",
+    "load_bin",
+    "load_checkpoint",
+    "load_ini",
+    "load_weights",
     "recurrent",
     "register_layer",
+    "reset_optimizer",
+    "save_bin",
+    "save_checkpoint",
+    "save_ini",
     "scoped",
 ]

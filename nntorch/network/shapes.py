@@ -38,7 +38,7 @@ def on_each_row(node: NodeSpec, run: Callable[[Tensor], Any], x: Tensor) -> tupl
     return tuple(y.transpose(1, 2).flatten(2, 3) if four_axes else y for y in outputs)
 
 
-def _probe(node: NodeSpec, inputs: tuple[Tensor, ...], batch: int) -> Signature:
+def probe(node: NodeSpec, inputs: tuple[Tensor, ...], batch: int) -> Signature:
     layer, declared = node.layer, {}
     context = {key: {"training": False, "batch": batch}[key] for key in context_keys(type(layer))}
 
@@ -107,7 +107,7 @@ def find_signatures(nodes: Mapping[str, NodeSpec], order: Sequence[str], network
         signature = next((signature for earlier, signature in probed if earlier == key), None)
         if signature is None:
             try:
-                signature = _probe(node, inputs, batch)
+                signature = probe(node, inputs, batch)
             except (ValueError, RuntimeError, IndexError, AssertionError) as error:
                 raise GraphError(f"Node {node} cannot take {describe(*inputs)}: {str(error).rstrip('.')}.") from error
             probed = [(key, signature), *probed[:15]]

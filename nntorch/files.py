@@ -1,0 +1,23 @@
+"""Writing a file so that a crash leaves the old one or the new one, never a part."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yields a path to write. Once the block has finished, that file takes the place of `path`."""
+    target = Path(path).resolve()
+    # One fixed name, so that the next write clears what a killed process left.
+    partial = target.with_name(f"{target.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
