@@ -5,18 +5,22 @@ from typing import Any
 
 from nntorch.guards.bulk import Bulk
 from nntorch.guards.facts import Fact
+from nntorch.guards.values import is_frozen
 
 
 class Guard:
     def __init__(self, facts: Sequence[Fact], writes: Sequence[tuple[Fact, Any]] = ()) -> None:
         self._facts, self._writes = facts, writes
         self._broken: Fact | None = None
+        # A cache that was handed over may be written later, so it cannot be handed over again after a reset.
+        self._single_use = not all(is_frozen(value) for _, value in writes)
+        self._spent = False
         self._bulk = self._compile()
 
     def holds(self) -> bool:
         """True when plain PyTorch would now do what was traced."""
         # A cached plan for the other train mode is asked at every step, and fails for the same reason each time.
-        if self._broken is not None and not self._broken.holds():
+        if self._spent or (self._broken is not None and not self._broken.holds()):
             return False
         self._broken = None
         if self._bulk.unmoved():
@@ -29,6 +33,8 @@ class Guard:
     def changed(self) -> str:
         """What differs from the time of the trace, or "" if nothing does."""
         broken = [fact for fact in self._facts if not fact.holds()]
+        if self._spent and not broken:
+            return "what the first step stored was reset"
         more = f", and {len(broken) - 3} more" if len(broken) > 3 else ""
         return "; ".join(fact.describe() for fact in broken[:3]) + more
 
@@ -36,6 +42,8 @@ class Guard:
         """Make the forward's own writes to Python state. Call it once after each step that ran from the trace."""
         for fact, value in self._writes:
             fact.write(value)
+        if self._single_use:
+            self._spent, self._writes = True, ()
 
     def _compile(self) -> Bulk:
         bulk = Bulk()

@@ -25,6 +25,7 @@ def switches() -> list[Fact]:
     pairs: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
         "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
         "inference mode": (torch.is_inference_mode_enabled, lambda _: None),  # Only a `with` block can set it.
+        "the default device or another function mode": (torch._C._len_torch_function_stack, lambda _: None),
         "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "the attention fast path": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     }

@@ -150,6 +150,7 @@ CHANGES = {
     "autocast": lambda m: torch.autocast("cpu"),
     "grad mode": lambda m: torch.no_grad(),
     "inference mode": lambda m: torch.inference_mode(),
+    "default device": lambda m: torch.device("meta"),
     "default dtype": lambda m: switched(torch.set_default_dtype, torch.float64, torch.float32),
     "attention backend": lambda m: sdpa_kernel(SDPBackend.MATH),
     "deterministic": lambda m: switched(torch.use_deterministic_algorithms, True, False),

@@ -163,6 +163,14 @@ def test_work_for_the_first_call_is_done_once():
     assert (planned.ready, planned.last_shape) == (True, (8, 4)) and torch.equal(planned.table, plain.table)
 
 
+def test_a_cache_that_is_reset_is_filled_afresh():
+    def reset(t):
+        t.model.table.zero_()
+        t.model.ready, t.model.table = False, None
+
+    compare(InitializedByData, reset)
+
+
 def test_planning_alone_does_not_use_up_the_first_call():
     training = Training(InitializedByData, planned=True)
     training.step.plan_for(torch.ones(8, 4).double(), torch.ones(8, 3).double())
