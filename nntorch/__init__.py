@@ -6,6 +6,7 @@ from nntorch.fitting import largest_batch
 from nntorch.layers import Layer, Weight, register_layer
 from nntorch.network import LayerNode, Network, recurrent, scoped
 from nntorch.nntrainer import load_bin, load_ini, save_bin, save_ini
+from nntorch.profiling import profile
 from nntorch.step import TrainStep
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "load_checkpoint",
     "load_ini",
     "load_weights",
+    "profile",
     "recurrent",
     "register_layer",
     "reset_optimizer",
