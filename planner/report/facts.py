@@ -39,6 +39,11 @@ def verdict(plan: Plan) -> str:
     return f"Does not fit the budget of {size(plan.budget)}: it is {margin} over."
 
 
+def unplanned(plan: Plan) -> int:
+    """What plain PyTorch would hold, or 0 if unknown. It runs the same libraries, so it gets the same allowance."""
+    return plan.unplanned_bytes and plan.unplanned_bytes + plan.runtime_bytes
+
+
 def packing(plan: Plan) -> str:
     waste = plan.arena_bytes / plan.lower_bound_bytes - 1 if plan.lower_bound_bytes else 0
     return f"The arena is {size(plan.arena_bytes)}, {max(waste, 0):.2%} above its lower bound."
@@ -128,8 +133,7 @@ def _remedies(plan: Plan, part: str, share: str) -> Iterator[str]:
                 "A budget can tile a large one; max_grad_norm and accumulate keep all of them alive."
             )
         elif fits(plan):
-            lower = 'A budget, or "min",' if plan.budget is None else "A lower budget"
-            yield f"The arena is {share}. {lower} trades time for it, and a smaller batch shrinks it."
+            yield f"The arena is {share}. A budget below this peak trades time for it, and a smaller batch shrinks it."
         else:
             yield f"The arena is {share}. Use a smaller batch or smaller inputs."
 

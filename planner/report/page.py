@@ -53,7 +53,7 @@ def _data(plan: Plan, title: str) -> dict[str, Any]:
         "peak": plan.peak_bytes,
         "peakStep": plan.peak_step,
         "arena": plan.arena_bytes,
-        "unplanned": plan.unplanned_bytes,
+        "unplanned": facts.unplanned(plan),
         "parts": facts.parts(plan),
         "fits": facts.fits(plan),
         "verdict": facts.verdict(plan),

@@ -37,12 +37,12 @@ def write(plan: Plan, path: Path, title: str) -> None:
         _draw_blocks(arena, plan, placed)
         for axes in (live, arena):
             for _, start, _ in layout.passes(plan)[1:]:
-                axes.axvline(start, color=_FAINT, linewidth=0.6)
-            axes.axvline(plan.peak_step + 0.5, color=_INK, linewidth=0.7, linestyle=":")
+                axes.axvline(start, color=_FAINT, linewidth=0.6, zorder=0)
+            axes.axvline(plan.peak_step + 0.5, color=_INK, linewidth=0.7, linestyle=":", zorder=0)
             axes.yaxis.set_major_formatter(FuncFormatter(lambda nbytes, _: words.size(int(nbytes))))
-        heading = f"{words.printable(title)}: peak {words.size(plan.peak_bytes)}"
-        heading += f", unplanned {words.size(plan.unplanned_bytes)}" if plan.unplanned_bytes else ""
-        figure.suptitle(f"{heading}. {facts.verdict(plan)}", x=0.01, ha="left", fontsize=12, fontweight="bold")
+        heading = f"{words.printable(title)}\nPeak {words.size(plan.peak_bytes)}"
+        heading += f", unplanned {words.size(facts.unplanned(plan))}" if facts.unplanned(plan) else ""
+        figure.suptitle(f"{heading}. {facts.verdict(plan)}", x=0.01, ha="left", fontsize=11)
         handles = [Patch(color=words.colour(kind), label=words.label(kind)) for kind in by_kind]
         figure.legend(handles=handles, loc="outside lower center", ncols=max(len(handles), 1), frameon=False)
         figure.savefig(path, dpi=150, metadata={"Date": None})
@@ -70,7 +70,10 @@ def _draw_live(axes: Axes, plan: Plan, by_kind: dict[str, list[int]]) -> None:
         axes.axhline(level, color=colour, linewidth=0.8, linestyle="-" if key == "peak" else "--")
         x, side = (0.995, "right") if key == "budget" else (0.005, "left")
         above = "top" if key == "bound" else "bottom"
-        axes.text(x, level, name, transform=axes.get_yaxis_transform(), color=colour, ha=side, va=above)
+        lift = (0, -3 if key == "bound" else 2)
+        axes.annotate(
+            name, (x, level), lift, ("axes fraction", "data"), "offset points", color=colour, ha=side, va=above
+        )
     axes.set(ylim=(0, top * 1.15), ylabel="live bytes")
     axes.yaxis.set_major_locator(_binary_ticks(top, 4))
 

@@ -65,7 +65,7 @@ def _sections(plan: Plan, title: str) -> Iterator[RenderableType]:
 
 
 def _parts(plan: Plan) -> Table:
-    scale = _BAR_WIDTH / max(plan.peak_bytes, plan.unplanned_bytes, 1)
+    scale = _BAR_WIDTH / max(plan.peak_bytes, facts.unplanned(plan), 1)
     result = table(f"The peak is {words.size(plan.peak_bytes)}", "part", "size>", "share>", "")
 
     def row(name: str, nbytes: int, colour: str, style: str = "") -> None:
@@ -75,8 +75,8 @@ def _parts(plan: Plan) -> Table:
     for part, nbytes in facts.parts(plan):
         row(words.label(part), nbytes, words.colour(part))
     row("peak", plan.peak_bytes, "", "bold")
-    if plan.unplanned_bytes:
-        row("unplanned", plan.unplanned_bytes, "dim")
+    if facts.unplanned(plan):
+        row("unplanned", facts.unplanned(plan), "dim")
     return result
 
 

@@ -42,7 +42,7 @@ def size(nbytes: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{0 if seconds >= 0.1 else 2}f} ms"
 
 
 def shape(sizes: Sequence[int]) -> str:

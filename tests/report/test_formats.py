@@ -90,7 +90,7 @@ def test_svg_is_well_formed_and_keeps_names_as_text(tmp_path):
     hostile_plan().save(tmp_path / "plan.svg", title=HOSTILE)
     found = texts((tmp_path / "plan.svg").read_bytes())
     assert {"<b>:output0", "lower bound 16 MiB", "backward and update"} <= set(found)
-    assert any(text.startswith(f"{SPELLED_OUT}: peak 21 MiB") for text in found)
+    assert SPELLED_OUT in found and any(text.startswith("Peak 21 MiB") for text in found)
 
 
 def test_png_shows_each_kind_of_block_in_its_colour(tmp_path):

@@ -169,9 +169,9 @@ function setUpCharts() {
     pending = false;
     const pen = begin(drawing);
     drawAxes(pen);
+    clipped(pen, 0, map.bottom, () => drawPhases(pen));
     clipped(pen, map.top, map.bottom, () => drawBlocks(pen));
     drawLive(pen);
-    clipped(pen, 0, map.bottom, () => drawPhases(pen));
     drawLevels(pen);
     byId("range").textContent = `steps ${lifespanText({ start: Math.floor(view.left), stop: Math.ceil(view.right) })}`;
     drawOverlay();
@@ -180,7 +180,13 @@ function setUpCharts() {
   function drawOverlay() {
     const pen = begin(overlay);
     const px = x(selection.step + 0.5);
-    if (px >= LEFT) rule(pen, px, live.top - 8, px, map.bottom, theme.ink, [2, 2]);
+    if (px >= LEFT) {
+      // The line is faint, because the peak is often a spike of one step that a solid line would hide.
+      pen.globalAlpha = 0.3;
+      rule(pen, px, live.top - 8, px, map.bottom, theme.ink);
+      Object.assign(pen, { globalAlpha: 1, fillStyle: theme.ink });
+      pen.fill(new Path2D(`M${Math.round(px) + 0.5},${live.top - 6}l-5,-8h10z`));
+    }
     const outline = selection.block && box(selection.block);
     if (outline && outline[2] > 0 && outline[3] > 0) {
       clipped(pen, map.top - 1, map.bottom + 1, () => {

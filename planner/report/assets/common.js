@@ -23,9 +23,12 @@ function sizeText(bytes) {
   return `${Number((bytes / 1024 ** power).toFixed(power ? 2 : 0))} ${units[power]}`;
 }
 
+// A module's path from `depth` on. A bare index says little, so it keeps the name of its list.
+const indexed = (path, depth) => path.slice(depth && /^\d+$/.test(path[depth]) ? depth - 1 : depth).join(".");
+
 function stepText(index) {
   const step = steps[index];
-  return step ? [step.node, step.kernel, plan.passes.length && label(step.phase)].filter(Boolean).join(" · ") : "";
+  return step ? [step.node, plan.passes.length && label(step.phase), step.kernel].filter(Boolean).join(" · ") : "";
 }
 
 function element(tag, { style, ...properties } = {}, ...children) {

@@ -1,10 +1,14 @@
 // The nodes, top to bottom, in boxes by module. Each open module lays out its own children in rows.
 
 function setUpGraph() {
-  const [GAP, ROW_GAP, PAD, HEADER, LINE] = [18, 32, 14, 26, 14];
+  const [GAP, ROW_GAP, PAD, LINE] = [18, 32, 12, 14];
   const shared = new Map(plan.shared);
   const ruler = document.createElement("canvas").getContext("2d");
   const groups = [];
+  const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+  const most = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
+  const least = (numbers) => numbers.reduce((a, b) => Math.min(a, b));
+  const elements = (shape) => shape.reduce((a, b) => a * b, 1);
 
   function textWidth(text, pixels) {
     ruler.font = `${pixels}px ${getComputedStyle(document.body).fontFamily}`;
@@ -24,9 +28,9 @@ function setUpGraph() {
     for (let start = first, stop; start < end; start = stop) {
       const part = paths[start][depth];
       for (stop = start + 1; stop < end && part !== undefined && paths[stop][depth] === part; ) stop++;
-      const box = { first: start, end: stop, name: paths[start].slice(depth).join(".") };
+      const box = { first: start, end: stop, name: indexed(paths[start], depth) };
       if (stop - start > 1) {
-        Object.assign(box, { name: part, children: boxesOf(start, stop, depth + 1), open: false });
+        Object.assign(box, { name: indexed(paths[start].slice(0, depth + 1), depth), children: boxesOf(start, stop, depth + 1), open: false });
         groups.push(box);
       }
       boxes.push(box);
@@ -53,7 +57,7 @@ function setUpGraph() {
     return lines.filter(([, text]) => text);
   }
 
-  // Edges between the children of a group, as a map from source to its shape and targets. `entry` stands for the outside.
+  // Edges between the children of a group, as a map from source to its targets and largest shape. `entry` stands for the outside.
   function edgesOf(group, entry) {
     const owner = new Map();
     for (const child of group.children) for (let index = child.first; index < child.end; index++) owner.set(index, child);
@@ -65,7 +69,7 @@ function setUpGraph() {
         if (source === target) continue;
         if (!edges.has(source)) edges.set(source, { shape, targets: new Set() });
         edges.get(source).targets.add(target);
-        if (source !== entry) edges.get(source).shape = shape;
+        if (elements(shape) > elements(edges.get(source).shape)) edges.get(source).shape = shape;
       }
     }
     return edges;
@@ -75,48 +79,53 @@ function setUpGraph() {
     for (const output of node.outputs) for (const reader of output.readers) inputs[reader].push([index, output.shape]);
   });
 
-  // Put every child in the row below its lowest source. An edge that skips rows gets a narrow lane in each of them.
-  function rowsOf(group, entry, edges) {
-    const members = [entry, ...group.children];
-    for (const box of members) Object.assign(box, { row: box === entry ? 0 : 1, above: [] });
-    const targetsOf = (box) => [...(edges.get(box)?.targets ?? [])];
-    for (const box of members) for (const target of targetsOf(box)) target.row = Math.max(target.row, box.row + 1);
-    // A box that nothing feeds, such as the labels, sits just above its first reader.
-    const fed = new Set(members.flatMap(targetsOf));
-    for (const box of group.children) {
-      if (!fed.has(box) && edges.has(box)) box.row = targetsOf(box).reduce((row, target) => Math.min(row, target.row), Infinity) - 1;
-    }
-    const rows = [];
-    const add = (box) => (rows[box.row] ??= []).push(box);
-    members.forEach(add);
+  // Put every child in the row below its lowest source. Row 0 holds only the entry.
+  function rowsOf(members, targetsOf) {
+    members.forEach((box, index) => Object.assign(box, { row: Math.min(index, 1), sources: [] }));
     for (const box of members) {
-      let tail = box;
-      for (const target of targetsOf(box).sort((a, b) => a.row - b.row)) {
-        while (tail.row < target.row - 1) add((tail = { lane: true, row: tail.row + 1, width: 0, height: 0, above: [tail] }));
-        target.above.push(tail);
+      for (const target of targetsOf(box)) {
+        target.row = Math.max(target.row, box.row + 1);
+        target.sources.push(box);
       }
     }
-    return rows.filter(Boolean);
+    // A box that nothing feeds, such as the labels, sits just above its first reader.
+    for (const box of members.slice(1)) {
+      if (!box.sources.length && targetsOf(box).length) box.row = least(targetsOf(box).map((target) => target.row)) - 1;
+    }
+    const rows = [];
+    for (const box of members) (rows[box.row] ??= { boxes: [] }).boxes.push(box);
+    return Array.from(rows, (row) => row ?? { boxes: [] });
   }
 
-  // Boxes go under the boxes that feed them, and lanes keep to their side, which keeps the main path straight.
-  function spread(row) {
-    const wanted = (box) => {
-      const solid = box.above.filter((source) => !source.lane);
-      const sources = solid.length ? solid : box.above;
-      return sources.length ? sources.reduce((sum, source) => sum + source.x, 0) / sources.length : Infinity;
-    };
-    for (const box of row) box.x = wanted(box);
-    row.sort((a, b) => a.x - b.x || Boolean(a.lane) - Boolean(b.lane) || 0);
-    let edge = 0;
-    const packed = row.map((box) => (edge += box.width + GAP) - GAP - box.width / 2);
-    const anchors = row.map((box, index) => [box, box.x - packed[index]]).filter(([box]) => !box.lane && isFinite(box.x));
-    const shift = anchors.length ? anchors.reduce((sum, [, move]) => sum + move, 0) / anchors.length : -packed[0];
-    row.forEach((box, index) => {
-      const outermost = box.lane && row.slice(index).every((other) => other.lane);
-      const previous = index ? row[index - 1].x + row[index - 1].width / 2 + GAP + box.width / 2 : -Infinity;
-      box.x = Math.max(packed[index] + shift, outermost ? box.x : -Infinity, previous);
-    });
+  // Centre each row on x = 0, with its boxes in the order of their sources so that few edges cross.
+  function position(rows, top) {
+    for (const row of rows) {
+      for (const box of row.boxes) box.x = box.sources.length ? sum(box.sources.map((source) => source.x)) / box.sources.length : 1e9;
+      row.boxes.sort((a, b) => a.x - b.x);
+      row.right = -(sum(row.boxes.map((box) => box.width + GAP)) + GAP) / 2;
+      for (const box of row.boxes) {
+        Object.assign(box, { x: row.right + GAP + box.width / 2, y: top });
+        row.right += GAP + box.width;
+      }
+      Object.assign(row, { top, bottom: top + most(row.boxes.map((box) => box.height)) });
+      top = row.bottom + ROW_GAP;
+    }
+  }
+
+  // The path of every edge. One that skips rows takes a lane to their right, and the shortest take the nearest.
+  function route(members, targetsOf, rows) {
+    const reach = (box) => most(targetsOf(box).map((target) => target.row - box.row));
+    const bend = (x0, y0, x1, y1) => `M${x0},${y0}C${x0},${(y0 + y1) / 2} ${x1},${(y0 + y1) / 2 - 4} ${x1},${y1 - 5}v5`;
+    let path = "";
+    for (const box of members.filter(reach).sort((a, b) => reach(a) - reach(b))) {
+      const [below, skipped] = [rows[box.row].bottom, rows.slice(box.row + 1, box.row + reach(box))];
+      const lane = most(skipped.map((row) => row.right)) + 14;
+      for (const row of skipped) row.right = lane;
+      path += `M${box.x},${box.y + box.height}V${below}`;
+      if (skipped.length) path += `${bend(box.x, below, lane, skipped[0].top)}V${skipped.at(-1).bottom}`;
+      for (const target of targetsOf(box)) path += bend(target.row > box.row + 1 ? lane : box.x, rows[target.row - 1].bottom, target.x, target.y);
+    }
+    return path;
   }
 
   function drawClosed(box) {
@@ -130,38 +139,25 @@ function setUpGraph() {
 
   function drawOpen(group) {
     const entry = { width: 0, height: 0 };
-    const edges = edgesOf(group, entry);
+    const [members, edges] = [[entry].concat(group.children), edgesOf(group, entry)];
+    const targetsOf = (box) => [...(edges.get(box)?.targets ?? [])];
     const drawn = group.children.map((child) => (child.open ? drawOpen(child) : drawClosed(child)));
-    const rows = rowsOf(group, entry, edges);
-    let [bottom, left, right] = [-ROW_GAP + (group === root ? -ROW_GAP + 4 : 0), 0, 0];
-    for (const row of rows) {
-      spread(row);
-      const [top, height] = [bottom + ROW_GAP, row.reduce((most, box) => Math.max(most, box.height), 0)];
-      for (const box of row) {
-        Object.assign(box, { y: top, rowBottom: top + height });
-        box.shape = box !== entry && edges.has(box) ? shapeText(edges.get(box).shape) : "";
-        left = Math.min(left, box.x - box.width / 2);
-        right = Math.max(right, box.x + box.width / 2, box.shape ? box.x + 8 + textWidth(box.shape, 10.5) : 0);
-      }
-      bottom = top + height;
-    }
-    // The group is centred on its entry, so that the edge from outside runs straight in.
-    const half = Math.max(-left, right, textWidth(`▾ ${group.name}`, 12) + 8) + PAD;
-    Object.assign(group, { width: 2 * half, height: Math.max(bottom, HEADER) + PAD });
-    const content = group === root ? [] : [svg("text", { x: 10, y: 18 }, `▾ ${group.name}`)];
-    let [lines, arrows] = ["", ""];
-    for (const box of rows.flat()) {
-      box.x += half;
-      for (const from of box.above) {
-        const middle = (from.rowBottom + box.y) / 2;
-        lines += `M${from.x},${from.y + from.height}V${from.rowBottom}C${from.x},${middle} ${box.x},${middle - 4} ${box.x},${box.y - 4}v4`;
-      }
-      if (box.above.length && !box.lane && !box.open) arrows += `M${box.x},${box.y}l-3.5,-6h7z`;
-      if (box.shape) content.push(svg("text", { class: "shape", x: box.x + 7, y: box.y + box.height + 13 }, box.shape));
-    }
-    group.children.forEach((box, index) => drawn[index].setAttribute("transform", `translate(${box.x - box.width / 2},${box.y})`));
-    const all = [svg("path", { d: lines }), svg("path", { class: "arrow", d: arrows })].concat(drawn, content);
-    return group === root ? fill(svg("g", {}), all) : frame(group, "open", all);
+    const rows = rowsOf(members, targetsOf);
+    position(rows, group === root ? 2 - ROW_GAP : 0);
+    const parts = [svg("path", { d: route(members, targetsOf, rows) })];
+    let half = Math.max(most(rows.map((row) => row.right)), textWidth(`▾ ${group.name}`, 12) + 8);
+    group.children.forEach((box, index) => {
+      drawn[index].setAttribute("transform", `translate(${box.x - box.width / 2},${box.y})`);
+      parts.push(drawn[index]);
+      if (box.sources.length && !box.open) parts.push(svg("path", { class: "arrow", d: `M${box.x},${box.y}l-3.5,-6h7z` }));
+      if (!edges.has(box)) return;
+      const shape = shapeText(edges.get(box).shape);
+      parts.push(svg("text", { class: "shape", x: box.x - 7, y: box.y + box.height + 13 }, shape));
+      half = Math.max(half, 7 + textWidth(shape, 10.5) - box.x);
+    });
+    Object.assign(group, { width: 2 * (half + PAD), height: rows.at(-1).bottom + PAD });
+    const inside = fill(svg("g", { transform: `translate(${group.width / 2},0)` }), parts);
+    return group === root ? inside : frame(group, "open", [svg("text", { x: 10, y: 18 }, `▾ ${group.name}`), inside]);
   }
 
   function frame(box, kind, content) {

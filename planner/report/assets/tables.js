@@ -79,10 +79,10 @@ function setUpModuleTable() {
   for (const { node } of plan.tensors) {
     if (byNode.has(node)) continue;
     let module = root;
-    for (const name of node ? node.split(".") : []) {
+    const path = node ? node.split(".", 32) : [];
+    for (const [depth, name] of path.entries()) {
       if (!module.children.has(name)) {
-        // A bare index says little, so it keeps the name of its list.
-        modules.push(newModule(module !== root && /^\d+$/.test(name) ? `${module.name}.${name}` : name, module));
+        modules.push(newModule(indexed(path.slice(0, depth + 1), depth), module));
         module.children.set(name, modules.at(-1));
       }
       module = module.children.get(name);
