@@ -29,7 +29,7 @@ def embedding():
     return nn.Embedding(50, 4)
 
 def enormous():
-    return nn.Linear(2**18, 2**18, bias=False)
+    return nn.Sequential(*(nn.Linear(2**13, 2**13, bias=False) for _ in range(200)))
 
 def computes_its_sizes():
     return nn.Linear(2**13, int(torch.linspace(1, 2**13, 2)[1].item()), bias=False)
@@ -124,12 +124,12 @@ def test_an_ini_keeps_its_optimizer_unless_told_otherwise():
     assert planned("model.ini --optimizer adam").parts["optimizer_state"] >= 2 * 4 * (7 * 2 + 2)
 
 
-@pytest.mark.parametrize(("function", "side"), [("enormous", 2**18), ("computes_its_sizes", 2**13)])
-def test_the_model_is_never_allocated(function, side, monkeypatch):
+@pytest.mark.parametrize(("function", "layers"), [("enormous", 200), ("computes_its_sizes", 1)])
+def test_the_model_is_never_allocated(function, layers, monkeypatch):
     devices = []
     monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", lambda weight, a: devices.append(weight.device.type))
-    assert planned(f"models.py:{function} -i {side}").parts["weight"] == 4 * side**2
-    assert devices == ["meta"]
+    assert planned(f"models.py:{function} -i {2**13}").parts["weight"] == layers * 2**28
+    assert devices == ["meta"] * layers
 
 
 def test_exit_status_says_whether_it_fits_and_the_smallest_plan_is_shown():
@@ -159,7 +159,7 @@ def test_clipping_and_accumulating_hold_every_gradient(option):
 
 
 def test_swap_dir_takes_the_state_out_of_the_peak(folder):
-    result = run(f"plan models.py:enormous -i {2**18} --swap-dir {folder} --budget min -o plan.json")
+    result = run(f"plan models.py:computes_its_sizes -i {2**13} --swap-dir {folder} --budget min -o plan.json")
     if "RAM" in result.output:
         pytest.skip("the temporary folder is in RAM")
     plan = Plan.load("plan.json")
