@@ -174,6 +174,10 @@ class LayerNode(nn.Module):
         elif narrow and layer.casts_inputs:
             inputs = tuple(x.to(narrow) if x.is_floating_point() else x for x in inputs)
         weights, expanded = self._kernel_weights(treated or {})
+        if layer.casts_inputs and not narrow and self.declared:
+            # After a cast, or a one_hot in a float64 network, an input is narrower than the weights.
+            wide = next(iter(weights.values())).dtype
+            inputs = tuple(x.to(torch.promote_types(x.dtype, wide)) if x.is_floating_point() else x for x in inputs)
         context = {key: self.training if key == "training" else batch or 1 for key in context_keys(type(layer))}
         if label is not None:
             return self._loss(inputs[0], label, weights | context)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from nntorch.errors import GraphError
 from nntorch.layers import LAYERS, Loss
 from nntorch.layers.activation import Activation
-from nntorch.layers.properties import MAX_NODES, PropertyError, construct, suggest
+from nntorch.layers.properties import MAX_NODES, suggest
 from nntorch.layers.shape import Flatten
 from nntorch.network.spec import Connection, NetworkSpec, NodeSpec
 from nntorch.network.unrolling import unroll
@@ -98,10 +98,7 @@ def attach_loss(nodes: Nodes, network: NetworkSpec) -> Nodes:
     """Give each output the network's `loss`. "cross" takes the place of a final softmax or sigmoid."""
     if network.loss is None:
         return nodes
-    kind = network.loss.lower()
-    known = ["cross", *(name for name, cls in LAYERS.items() if issubclass(cls, Loss))]
-    if kind not in known:
-        raise GraphError(f"loss is {network.loss!r}, which is no loss. {suggest(kind, known)}")
+    kind = network.loss
     consumed = {source.node for node in nodes for source in node.input_layers}
     attached = []
     for node in nodes:
@@ -110,20 +107,18 @@ def attach_loss(nodes: Nodes, network: NetworkSpec) -> Nodes:
             attached.append(node)
         elif kind != "cross":
             source = (Connection(node.id),)
-            attached += [node, NodeSpec(layer=_loss(kind), name=f"{origin}/loss", origin=origin, input_layers=source)]
+            attached += [
+                node,
+                NodeSpec(layer=LAYERS[kind](), name=f"{origin}/loss", origin=origin, input_layers=source),
+            ]
         elif isinstance(node.layer, Activation) and node.layer.activation in ("softmax", "sigmoid"):
             name = f"{origin}/loss" if node.origin else node.id
-            attached.append(replace(node, layer=_loss(f"cross_{node.layer.activation}"), name=name, distribute=False))
+            attached.append(
+                replace(node, layer=LAYERS[f"cross_{node.layer.activation}"](), name=name, distribute=False)
+            )
         else:
             raise GraphError(f"The output {node} is not a softmax or a sigmoid, which the loss 'cross' needs.")
     return attached
-
-
-def _loss(kind: str) -> Loss:
-    try:
-        return construct(LAYERS[kind], {})  # type: ignore[return-value]
-    except PropertyError as error:
-        raise GraphError(f"loss is {kind!r}, whose {error} Add it as a node instead.") from None
 
 
 def inherit(nodes: Nodes, network: NetworkSpec) -> Nodes:

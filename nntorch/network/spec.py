@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import nn
 
-from nntorch.layers import LAYERS, Layer
+from nntorch.layers import LAYERS, Layer, Loss
 from nntorch.layers import properties as props
 from nntorch.layers.activation import ActivationName
 from nntorch.layers.external import FOREIGN_BACKBONES, FOREIGN_REMEDY, Wrapped
@@ -64,6 +64,13 @@ def _ties(value: Any) -> tuple[str, ...]:
 def _link(value: Any) -> str:
     spelled = re.sub(r"^(?:k(?:Unroll)?)?(One|First)To", r"\1_to_", str(value))  # SINGA's kUnrollOneToAll
     return props.convert(Literal["one_to_one", "one_to_all", "first_to_last"], spelled)
+
+
+def _loss(value: Any) -> str:
+    """The word cross, or a loss layer that needs no properties."""
+    losses = [name for name, cls in LAYERS.items() if issubclass(cls, Loss)]
+    plain = [name for name in losses if props.defaults(LAYERS[name]).keys() == props.hints(LAYERS[name]).keys()]
+    return props.convert(Literal[("cross", *plain)], value)
 
 
 def _tensor_types(value: Any) -> str:
@@ -130,7 +137,7 @@ class NodeSpec:
 class NetworkSpec:
     """The keyword arguments of `Network`."""
 
-    loss: Name | None = None
+    loss: Annotated[str, _loss] | None = None
     input_layers: tuple[Name, ...] = ()
     label_layers: tuple[Name, ...] = ()
     batch_size: Count | None = None
