@@ -148,7 +148,11 @@ class _Reduction(Layer):
     examples = (Example((3, 4), axis=1),)
 
     def forward(self, x: Tensor) -> Tensor:
-        return getattr(torch, self.kernel)(x, sample_axis(self.axis, x), keepdim=True)
+        return getattr(torch, self.kernel)(x, self.axis and sample_axis(self.axis, x), keepdim=True)
+
+    @property
+    def couples_samples(self) -> bool:  # type: ignore[override]
+        return self.axis == 0
 
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
         return "mixed" if axis == self.axis % inputs[0].ndim else "apart"

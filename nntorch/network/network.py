@@ -59,12 +59,9 @@ class Network(nn.Module):
     def _build(self, declared: Sequence[NodeSpec], spec: NetworkSpec, lender: "Network | None" = None) -> None:
         nodes, self.wiring = build.build(declared, spec, lender._nodes if lender else {}, self._nodes)
         scaler, old_scale = self._modules.get("loss_scaler"), self._initial_scale() if self._nodes else None
+        modes = {name: node.training for name, node in self._nodes.items()}
         self._nodes, self.network_spec = nodes, spec
-        # Built nodes may wrap a copy of the module that they were declared with.
-        self._declared = tuple(
-            replace(one, layer=nodes[one.id].layer) if isinstance(one.layer, Wrapped) and one.id in nodes else one
-            for one in declared
-        )
+        self._remember(declared)
         self._modules.clear()
         scale = self._initial_scale()
         if scale != old_scale:
@@ -78,7 +75,17 @@ class Network(nn.Module):
             while hasattr(self, key) or (key != name and key in nodes):
                 key += "_"
             self.add_module(key, node)
-            node.training = self.training
+            node.training = modes.get(name, self.training)
+
+    def _remember(self, declared: Iterable[NodeSpec]) -> None:
+        """Keep the declarations for rebuilding. A node that shares weights wraps a copy of its declared module."""
+
+        def current(one: NodeSpec) -> NodeSpec:
+            if not isinstance(one.layer, Wrapped) or not one.in_phase(self.network_spec.phase):
+                return one
+            return replace(one, layer=self._nodes[one.id if one.id in self._nodes else f"0#{one.id}"].layer)
+
+        self._declared = tuple(map(current, declared))
 
     def _initial_scale(self) -> float | None:
         """None if the loss is not scaled."""
@@ -231,6 +238,7 @@ class Network(nn.Module):
         for name, lender in lenders.items():
             weights.borrow_all(self._nodes[name], lender)
         weights.mark_detached(self, lenders)
+        self._remember(self._declared)
         return list(lenders)
 
     def set_properties(self, node: str | None = None, /, **properties: Any) -> None:

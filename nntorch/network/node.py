@@ -62,7 +62,7 @@ class LayerNode(nn.Module):
         return torch.zeros(()) if recorded is None else recorded.clone()
 
     def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("sources", ()):
+        if name != "sources" and name in getattr(self, "sources", ()):
             return self.stored(name)
         return super().__getattr__(name)
 

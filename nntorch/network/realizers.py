@@ -32,8 +32,7 @@ def select_phase(nodes: Nodes, network: NetworkSpec) -> Nodes:
     excluding = next((node for node in nodes if node.exclude), None)
     if including and excluding:
         raise GraphError(f"Node {including} has include and node {excluding} has exclude; use only one in a network.")
-    kept = [node for node in nodes if network.phase in (node.include or [network.phase])]
-    kept = [node for node in kept if network.phase not in node.exclude]
+    kept = [node for node in nodes if node.in_phase(network.phase)]
     if not kept:
         raise GraphError(f"The network has no nodes in the phase {network.phase!r}.")
     absent = {node.name for node in nodes} - {node.name for node in kept}

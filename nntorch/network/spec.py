@@ -125,6 +125,9 @@ class NodeSpec:
         """It names no input, so it reads the node before it."""
         return not self.input_layers and self.input_shape is None and self.layer.arity[0] > 0
 
+    def in_phase(self, phase: str) -> bool:
+        return phase in (self.include or [phase]) and phase not in self.exclude
+
     def __str__(self) -> str:
         return f"{self.name!r} ({self.layer.type_name})"
 

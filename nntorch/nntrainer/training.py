@@ -95,7 +95,7 @@ class Training:
                 f"{train.file.path} gives {len(train.indices)} samples to train on, fewer than one batch of "
                 f"{model.batch_size}. Lower the batch size."
             )
-        for path in filter(None, (checkpoint, model.settings.save_path, model.settings.save_best_path)):
+        for path in filter(None, (str(checkpoint), model.settings.save_path, model.settings.save_best_path)):
             if not Path(path).parent.is_dir():
                 raise FileNotFoundError(f"{path} cannot be written, because its folder does not exist.")
         #: If not, as with centroid_knn on frozen layers, the forward pass is the whole step.
