@@ -85,9 +85,10 @@ class Observer:
         self.where = "<unknown>:0"
         self._suspects = list(suspects)
         self._listings: dict[int, Listing] = {}
+        self._passed: set[int] = set()
         self._imports: set[str] = set()
         self._muted_by: FrameType | None = None
-        self._unmute_on = ""
+        self._unmute_on: tuple[str, ...] = ()
         self._error: TraceError | None = None
 
     def observe(self, run: Callable[[], T]) -> T:
@@ -121,17 +122,18 @@ class Observer:
         raise self._error
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        if self._muted_by is not None:
-            return None
         code = frame.f_code
+        if id(code) in self._passed or self._muted_by is not None:
+            return None
         role = role_of(code.co_filename)
         if role is Role.MUTE or (code.co_name == "__torch_dispatch__" and role is not Role.USER):
-            self._muted_by, self._unmute_on = frame, "return"
+            self._muted_by, self._unmute_on = frame, ("return",)
             return None
         if role is Role.LIBRARY and not self._serves_the_model(frame):
             return None
         self.state.run(code)
         if role is Role.PLUMBING or id(code) in self._skipped:
+            self._passed.add(id(code))  # The State keeps the code alive, so its id stays its own.
             return None
         if id(frame) in self.state.iterators:
             self._refuse_iterator(frame.f_back, id(frame))
@@ -214,21 +216,20 @@ class Observer:
         self.where = blame(frame)
 
     def _on_profile(self, frame: FrameType, event: str, arg: Any) -> None:
+        # This runs for every call and return, most of them in torch's plumbing, so it leaves early.
         if self._muted_by is not None:
-            if frame is self._muted_by and event in self._unmute_on.split():
+            if frame is self._muted_by and event in self._unmute_on:
                 self._muted_by = None
-        elif event == "c_call":
+        elif event == "c_call" and (frame.f_trace is not None or type(arg.__self__) is torch.Generator):
             self._on_builtin(frame, arg)
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
-        receiver = getattr(function, "__self__", None)
+        receiver = function.__self__
         if type(receiver) is torch.Generator:
             if function.__name__ in ("manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state"):
                 self._refuse(frame, *(_CHECKPOINT if _inside_checkpoint(frame) else _SEED))
-        elif frame.f_trace is None:
-            return
         elif function is print or function is warnings.warn:
-            self._muted_by, self._unmute_on = frame, "c_return c_exception"
+            self._muted_by, self._unmute_on = frame, ("c_return", "c_exception")
         elif isinstance(receiver, random.Random):
             if function.__name__ != "getstate":
                 self._refuse(frame, *RANDOM)
