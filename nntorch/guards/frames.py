@@ -73,22 +73,26 @@ def role_of(filename: str) -> Role:
 
 
 def blame(frame: FrameType | None) -> str:
-    """The "file:line" of the innermost frame, from `frame` outwards, that runs the user's code."""
+    """The "file:line" of the innermost frame of the user's code from `frame` out to the start of the trace, or ""."""
     while frame is not None:
         filename = frame.f_code.co_filename
-        if not library_module(filename):
+        module = library_module(filename)
+        if not module:
             return f"{filename}:{frame.f_lineno}"
+        if module == "nntorch.guards.verdict":
+            break
         frame = frame.f_back
-    return "<unknown>:0"
+    return ""
 
 
 def user_line() -> str:
-    """The "file:line" of the user's code that is running now."""
+    """The "file:line" of the user's code that is running now, or "" if the trace has entered none."""
     return blame(sys._getframe(1))
 
 
 def refusal(where: str, cause: str, remedy: str) -> TraceError:
     """The error for the line `where`, with its source text."""
     filename, _, number = where.rpartition(":")
-    source = linecache.getline(filename, int(number)).strip()
-    return TraceError("\n".join(filter(None, [f"{where}: {cause}", source and f"    {source}", remedy])))
+    source = where and linecache.getline(filename, int(number)).strip()
+    head = f"{where}: {cause}" if where else cause[0].upper() + cause[1:]
+    return TraceError("\n".join(filter(None, [head, source and f"    {source}", remedy])))

@@ -82,7 +82,7 @@ class Observer:
         self.state = state
         self._skipped = {id(getattr(tracer, "__code__", None)), *_KNOWN}
         self.lines: dict[Hashable, str] = {}
-        self.where = "<unknown>:0"
+        self.where = ""
         self._suspects = list(suspects)
         self._listings: dict[int, Listing] = {}
         self._passed: set[int] = set()

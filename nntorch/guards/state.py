@@ -73,6 +73,8 @@ class State:
         self.loaded: set[str] = set()
         self._names: set[str] = set()
         self._namespaces: dict[int, Namespace] = {}
+        self._by_owner: dict[int, Namespace] = {}
+        self._unexposed: list[Namespace] = []  # Of instances and classes.
         self._ran: dict[int, CodeType] = {}
         self._waiting: dict[str | int, list[Callable[[], None]]] = defaultdict(list)  # For a name, or a code's id.
         self._holders: Counter[int] = Counter()
@@ -109,13 +111,14 @@ class State:
 
     def expose(self, owner: object) -> None:
         """Any attribute of `owner` may be read. An object that the forward made itself is of no concern."""
-        spaces = [owner, *type(owner).__mro__, *(owner.__mro__ if isinstance(owner, type) else ())]
-        self._expose([n for n in self._namespaces.values() if n.space is owner or any(n.owner is s for s in spaces)])
+        owners = [owner, *type(owner).__mro__, *(owner.__mro__ if isinstance(owner, type) else ())]
+        found = [self._namespaces.get(id(owner)), *(self._by_owner.get(id(each)) for each in owners)]
+        self._expose([namespace for namespace in found if namespace is not None])
 
     def expose_instances(self) -> None:
         """Some attribute of some object is read, and there is no telling which."""
-        shared = (ModuleType, FunctionType, type(None))
-        self._expose([n for n in self._namespaces.values() if not issubclass(type(n.owner), shared)])
+        namespaces, self._unexposed = self._unexposed, []
+        self._expose(namespaces)
 
     def settle(self) -> list[Fact]:
         """After the run: the facts that it changed."""
@@ -225,6 +228,9 @@ class State:
     def _enter_namespace(self, space: dict[str, Any], label: str, owner: object) -> None:
         namespace = self._namespace(space, label, owner)
         namespace.by_name, namespace.owner = True, owner
+        self._by_owner[id(owner)] = namespace
+        if not issubclass(type(owner), ModuleType | FunctionType):
+            self._unexposed.append(namespace)
         for key in namespace.before:
             self._when_named(key, functools.partial(self._follow, namespace, key))
 

@@ -214,3 +214,9 @@ def test_a_stock_model_keeps_its_trace_until_it_changes(name):
     assert not guard.holds()
     model.train()
     assert guard.holds()
+
+
+def test_an_op_outside_the_users_code_is_not_blamed_on_the_caller_of_the_step():
+    model = nn.Sequential(nn.Linear(4, 3))
+    trace = trace_step(model, F.mse_loss, list(model.parameters()), Batch((torch.ones(2, 4), torch.ones(2, 3)), {}))
+    assert {call.origin.source for call in trace.program.calls} == {""}
