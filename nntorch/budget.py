@@ -1,8 +1,9 @@
 """What a budget means, and the plan that it gets."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import humanfriendly
@@ -13,15 +14,16 @@ from nntorch.program import Program, Storage
 from nntorch.runtime.describe import Catalogue, describe
 from nntorch.runtime.outline import outline
 from nntorch.runtime.process import resident_bytes
-from nntorch.tiling import tilings
+from nntorch.tiling import Tiler
 from nntorch.tiling.loop import Unit
+from nntorch.tiling.streams import Level
 from planner import Graph, Plan, Search
 from planner.records import GRAD, Role
 
 Budget = int | Literal["min"] | None
 
 #: With no budget, a plan may be this much slower than the fastest.
-_NEARLY_FASTEST = 1.05
+_NEARLY_FASTEST = 1.04
 #: At "min", it may take this many times plain PyTorch's time, without and with swapping.
 _MIN_SLOWDOWN, _MIN_SLOWDOWN_SWAPPING = 1.5, 2.0
 _SWAP_BANDWIDTH = 2e9
@@ -62,28 +64,31 @@ def plan_program(
     machine = machine_for(program.device)
     on_file = swapped or ()
     catalogue = Catalogue.of(program, on_file, held)
-    units: list[dict[str, Unit]] = []
+    tiler = Tiler(program, machine, on_file)
+    units: dict[str, Unit] = {}
 
-    def graphs() -> Iterator[Graph]:
-        for tiling in tilings(program, machine, on_file):
-            graph, by_name = describe(program, tiling, catalogue, on_file)
-            units.append(by_name)
-            yield graph
+    def graph(level: Level) -> Graph:
+        units.clear()
+        made, by_name = describe(program, tiler.units(level), catalogue, on_file)
+        units.update(by_name)
+        return made
 
     staged = sum(s.nbytes for s in catalogue.names if s.role == "input" and s.nbytes <= machine.staged_bytes)
     search = Search(
-        graphs(),
+        [partial(graph, level) for level in tiler.levels],
         runtime_bytes=machine.runtime_bytes + machine.call_bytes * len(program.calls) + staged,
         swap_bandwidth=None if swapped is None else _SWAP_BANDWIDTH,
     )
-    plan = search.leanest(_NEARLY_FASTEST * search.fastest_seconds)
-    if budget == "min":
+    nearly_fastest = _NEARLY_FASTEST * search.fastest_seconds
+    if budget is None:
+        plan = search.leanest(nearly_fastest)
+    elif budget == "min":
         state = sum(storage.nbytes for storage in catalogue.names if storage.role == "optimizer_state")
         slowdown = _MIN_SLOWDOWN if swapped is None else _MIN_SLOWDOWN_SWAPPING
-        plan = search.leanest(max(slowdown * machine.eager_seconds(eager, state), plan.seconds))
-    elif budget is not None and plan.peak_bytes > budget:
+        plan = search.leanest(max(slowdown * machine.eager_seconds(eager, program, state), nearly_fastest))
+    else:
         try:
-            plan = search.fastest(budget)
+            plan = search.fastest(budget, enough=nearly_fastest)
         except BudgetError as error:
             raise BudgetError(f"{error} {_remedies(swapped is not None)}", error.minimum_bytes) from None
 
@@ -96,7 +101,7 @@ def plan_program(
         elided=tuple(name + GRAD for name in outputs if name + GRAD not in eager.names),
         unplanned_bytes=_unplanned_bytes(eager, catalogue),
     )
-    return Planned(plan, program, units[search.chosen], catalogue.names, on_file)
+    return Planned(plan, program, units, catalogue.names, on_file)
 
 
 def _remedies(swapping: bool) -> str:

@@ -28,18 +28,20 @@ class Machine:
     #: What a traced and bound call holds.
     call_bytes: int
 
-    def eager_seconds(self, program: Program, state_bytes: int) -> float:
+    def eager_seconds(self, traced: Program, rewritten: Program, state_bytes: int) -> float:
         """What plain PyTorch would take: every result is newly allocated, and an update is many passes."""
-        seconds = state_bytes * (8 / self.bandwidth + 0.5 / self.fresh_bandwidth)
-        for call in program.calls:
-            fresh = sum(ref.nbytes for ref in call.results if ref.nbytes > self.tile_bytes)
-            moved = sum(ref.nbytes for ref in call.inputs + call.results)
-            seconds += call.kernel.flops(call) / self.flops + moved / self.bandwidth + fresh / self.fresh_bandwidth
-        return seconds + 2 * self.call_seconds * len(program.calls)
+        fresh = sum(ref.nbytes for call in traced.calls for ref in call.results if ref.nbytes > self.tile_bytes)
+        moved = sum(ref.nbytes for call in traced.calls for ref in call.inputs + call.results)
+        return (
+            sum(call.kernel.flops(call) for call in rewritten.calls) / self.flops
+            + (moved + 8 * state_bytes) / self.bandwidth
+            + (fresh + state_bytes / 2) / self.fresh_bandwidth
+            + 2 * self.call_seconds * len(traced.calls)
+        )
 
 
 CPU = Machine(
-    flops=150e9,
+    flops=175e9,
     bandwidth=20e9,
     cache_bandwidth=60e9,
     fresh_bandwidth=4e9,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nntorch.ops import winograd
 from nntorch.ops.generic import describe
 from nntorch.ops.reductions import total
 from nntorch.ops.table import Axis, Builder, Thunks, aten, kernel, lowering
@@ -47,7 +48,8 @@ def _axes(call: Call) -> Iterable[Axis]:
 def _flops(call: Call) -> float:
     _, weight, y = _operands(call)
     # With few channels in a group, the kernels cannot fill their vectors.
-    return 2.2 * y.numel * math.prod(weight.shape[2:]) * max(weight.shape[1], 4)
+    each = 2 if "weight" in call.args else 3
+    return each * y.numel * math.prod(weight.shape[2:]) * max(weight.shape[1], 4)
 
 
 def _is_matmul(x: Any, weight: Any, y: Any, window: Window) -> bool:
@@ -146,7 +148,10 @@ def _window(x: Ref, weight: Ref, args: dict[str, Any]) -> Window | None:
 
 @lowering(aten.convolution.default)
 def _forward(build: Builder, out: Ref, input: Ref, weight: Ref, bias: Ref | None, **args: Any) -> bool:
-    if window := _window(input, weight, args):
+    window = _window(input, weight, args)
+    if window and winograd.applies(input, weight, out, *window):
+        winograd.forward(build, out, input, weight, bias, window.padding)
+    elif window:
         build.call(convolution, out, x=input, weight=weight, bias=bias, window=window)
     return window is not None
 
@@ -157,11 +162,16 @@ def _gradients(build: Builder, *outs: Ref | None, grad_output: Ref, input: Ref, 
     if window is None:
         return False
     dx, dweight, dbias = (out if wanted else None for out, wanted in zip(outs, args["output_mask"], strict=True))
-    if dweight is not None:
+    fewer_products = winograd.applies(input, weight, grad_output, *window)
+    if dweight is not None and fewer_products:
+        winograd.weight_grad(build, dweight, input, grad_output, window.padding)
+    elif dweight is not None:
         build.call(convolution_weight_grad, dweight, y=grad_output, x=input, window=window)
     if dbias is not None:
         build.call(total, dbias, x=grad_output, dims=(0, *range(2, input.ndim)), keepdim=False)
-    if dx is not None:
+    if dx is not None and fewer_products:
+        winograd.input_grad(build, dx, grad_output, weight, window.padding)
+    elif dx is not None:
         build.call(convolution_input_grad, dx, y=grad_output, weight=weight, window=window)
     return True
 

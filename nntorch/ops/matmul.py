@@ -38,6 +38,7 @@ def _accumulate(out: Tensor, left: Tensor, right: Tensor, bias: None) -> Thunks:
     overwrites=lambda call: ["bias"],
     accumulate=_accumulate,
     heavy=True,
+    best_whole=True,
 )
 def matmul(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Thunks:
     """out = left @ right + bias, for matrices or batches of them."""

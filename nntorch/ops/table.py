@@ -63,6 +63,8 @@ class Kernel:
     effect: bool = False
     #: Its time goes into arithmetic, so it is not repeated lightly.
     heavy: bool = False
+    #: Tiles only slow it down, so it is not given streamed inputs unless memory is short.
+    best_whole: bool = False
     #: It runs as well on channels-last tensors, and `wants_channels_last` if it runs better on them.
     any_layout: bool = False
     wants_channels_last: Callable[[Call], bool] = _never

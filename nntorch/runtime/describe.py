@@ -36,7 +36,7 @@ class Catalogue:
 
         for name, ref in program.names.items():
             if ref.whole and ref.storage not in catalogue.names:
-                enter(name, ref, _node(name), _role(name))
+                enter(name, ref, node_of(name), _role(name))
         for index, call in enumerate(program.calls):
             role: Role = "activation" if call.origin.phase == "forward" else "gradient"
             for position, ref in enumerate(call.results + call.inputs):
@@ -45,16 +45,16 @@ class Catalogue:
                     enter(name, ref, call.origin.node, role)
         for name, ref in [*program.names.items(), *((f"output{i}", ref) for i, ref in enumerate(program.outputs))]:
             if ref.storage not in catalogue.names and ref.storage.external:
-                enter(f"{name}:storage", ref, _node(name), ref.storage.role)
+                enter(f"{name}:storage", ref, node_of(name), ref.storage.role)
             if name not in catalogue.tensors and ref.storage in catalogue.names and name in program.names:
                 where = {"base": catalogue.names[ref.storage], "base_offset": ref.offset * ref.dtype.itemsize}
-                catalogue.tensors[name] = _record(name, ref, _role(name), _node(name), **where)
+                catalogue.tensors[name] = _record(name, ref, _role(name), node_of(name), **where)
         for name, (role, nbytes) in held.items():
             catalogue.tensors[name] = Tensor(name, (nbytes,), "uint8", role, external=True)
         return catalogue
 
 
-def _node(name: str) -> str:
+def node_of(name: str) -> str:
     return name.partition(":")[0].partition("#")[0]
 
 

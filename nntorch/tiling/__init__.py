@@ -29,23 +29,24 @@ def is_gate(call: Call, outputs: Collection[Storage]) -> bool:
     return call.kernel.effect or any(ref.storage in outputs for ref in call.results + call.mutated)
 
 
-def tilings(program: Program, machine: Machine, swapped: Collection[Storage]) -> Iterator[list[Unit]]:
-    """The program as units at every level, from the coarsest."""
-    uses = Uses(program)
-    cuts = [cuts_of(call, index) for index, call in enumerate(program.calls)]
-    pricer = Pricer(uses, machine, swapped)
-    for level in _levels(uses, machine, bool(swapped)):
-        found = cones(uses, cuts, level)
-        gates = tuple(sink for sink in found if is_gate(program.calls[sink], uses.outputs))
-        order = dependencies(
-            _op(sink, [program.calls[m] for m in sorted(c.members)], gates) for sink, c in found.items()
-        )
+class Tiler:
+    def __init__(self, program: Program, machine: Machine, swapped: Collection[Storage]) -> None:
+        self._uses = uses = Uses(program)
+        self._cuts = [cuts_of(call, index) for index, call in enumerate(program.calls)]
+        self._pricer = Pricer(uses, machine, swapped)
+        #: From the coarsest.
+        self.levels = list(_levels(uses, machine, bool(swapped)))
+
+    def units(self, level: Level) -> list[Unit]:
+        calls, found = self._uses.calls, cones(self._uses, self._cuts, level)
+        gates = tuple(sink for sink in found if is_gate(calls[sink], self._uses.outputs))
+        order = dependencies(_op(sink, [calls[m] for m in sorted(cone.members)], gates) for sink, cone in found.items())
         units = []
-        for region in Merger(found, order, pricer, level).regions():
+        for region in Merger(found, order, self._pricer, level).regions():
             members, cut = sorted(region.members), region.price.cut
             axes = [cut.axes[member] for member in members] if cut else []
-            units.append(Unit([program.calls[member] for member in members], axes, region.local, region.price))
-        yield units
+            units.append(Unit([calls[member] for member in members], axes, region.local, region.price))
+        return units
 
 
 def _op(sink: int, calls: list[Call], gates: tuple[int, ...]) -> Op:

@@ -87,9 +87,7 @@ class _Attempt:
         if size >= self.level.stream_from:
             return True
         readers = {reader for ref in call.results for reader in self.uses.readers.get(ref.storage, ())}
-        # A product that writes into the arena is fastest in one piece.
-        in_one_piece = (self.uses.calls[reader] for reader in readers)
-        if any(reader.kernel.heavy and not reader.kernel.wants_channels_last(reader) for reader in in_one_piece):
+        if any(self.uses.calls[reader].kernel.best_whole for reader in readers):
             return False
         if any(self.uses.calls[member].kernel.heavy for member in cone.members):
             return False
