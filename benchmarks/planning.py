@@ -34,7 +34,7 @@ def five_thousand_nodes() -> Network:
             LayerNode("activation", name=f"relu{block}", activation="relu"),
             LayerNode("addition", name=f"sum{block}", input_layers=[f"sum{block - 1}", f"relu{block}"]),
         ]
-    return Network(nodes)
+    return Network([*nodes, LayerNode("mse")])
 
 
 def measure(name: str, *arguments: str) -> None:

@@ -4,6 +4,7 @@ A source of models is one function in LIBRARIES.
 """
 
 import inspect
+import math
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_map_only
 
 import nntorch
-from nntorch.cli.job import DEFAULT_BATCH_SIZE, Input, Job, example, with_loss
+from nntorch.cli.job import DEFAULT_BATCH_SIZE, Input, Job, check_size, example, with_loss
 
 _TOKENS = 512
 
@@ -40,8 +41,13 @@ def _from_ini(path: str, inputs: Sequence[Input], batch_size: int | None) -> Job
     if inputs:
         raise ValueError("An INI file states its own input shapes. Change input_shape there, and leave out --input.")
     loaded = nntorch.load_ini(path)
-    job = Job(loaded.network, tuple(loaded.network.example_batch(batch_size or loaded.batch_size)))
-    return with_loss(replace(job, optimizer=loaded.optimizer))
+    return replace(_from_network(loaded.network, batch_size or loaded.batch_size), optimizer=loaded.optimizer)
+
+
+def _from_network(network: nntorch.Network, batch_size: int) -> Job:
+    check_size((batch_size, *max(network.input_shapes, key=math.prod)))
+    job = Job(network, network.example_batch(batch_size))
+    return job if network.wiring.losses else with_loss(job)
 
 
 def _from_python(path: Path, function: str, inputs: Sequence[Input], batch_size: int | None) -> Job:
@@ -62,7 +68,7 @@ def _from_python(path: Path, function: str, inputs: Sequence[Input], batch_size:
     model.train()
     if batch is None:
         if isinstance(model, nntorch.Network) and not inputs:
-            return with_loss(Job(model, tuple(model.example_batch(batch_size or DEFAULT_BATCH_SIZE))))
+            return _from_network(model, batch_size or DEFAULT_BATCH_SIZE)
         return _fed(model, inputs, batch_size)
     if inputs:
         raise ValueError(f"{function}() returns its own batch, so leave out --input.")
@@ -75,9 +81,11 @@ def _from_python(path: Path, function: str, inputs: Sequence[Input], batch_size:
 def _from_torchvision(name: str, inputs: Sequence[Input], batch_size: int | None) -> Job:
     models = _library("torchvision").models
     builder = models.get_model_builder(name)
-    # Detectors and segmenters download their backbone's weights unless told not to.
+    if ".detection." in builder.__module__:
+        raise ValueError(f"{name} is a detector. Its shapes depend on its data, so its step cannot be planned.")
+    # Segmenters download their backbone's weights unless told not to.
     no_weights = {key: None for key in inspect.signature(builder).parameters if key.startswith("weights")}
-    side = models.get_model_weights(name).DEFAULT.transforms.keywords.get("crop_size", 224)
+    side = getattr(models.get_model_weights(name).DEFAULT.transforms, "keywords", {}).get("crop_size", 224)
     default = [Input((3, side, side))] if isinstance(side, int) else []
     return _fed(_build(lambda: builder(**no_weights)), inputs or default, batch_size)
 

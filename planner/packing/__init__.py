@@ -13,8 +13,9 @@ __all__ = ["Buffer", "height", "lower_bound", "pack"]
 
 #: Without a time limit, further passes stop this close to the lower bound, and the search at `_GOOD`.
 _EXCELLENT, _GOOD = 1.001, 1.01
-#: Without a time limit, the search makes at most this many decisions, and fewer where each costs more.
-_DECISIONS, _DECISIONS_TIMES_BUFFERS = 20_000, 150_000_000
+#: Without a time limit, the search makes at most this many decisions. A small problem gets fewer because its bound
+#: may be out of reach, and a large one because each costs more.
+_DECISIONS, _DECISIONS_PER_BUFFER, _DECISIONS_TIMES_BUFFERS = 50_000, 100, 150_000_000
 #: First-fit takes quadratic time, so larger problems go without it.
 _FIRST_FIT_BUFFERS = 20_000
 
@@ -52,7 +53,7 @@ def _pack_quickly(problem: Problem) -> Ints:
     for best in _passes(problem):
         if problem.height(best) <= problem.bound * _EXCELLENT:
             return best
-    decisions = min(_DECISIONS, _DECISIONS_TIMES_BUFFERS // len(best))
+    decisions = min(_DECISIONS, _DECISIONS_PER_BUFFER * len(best), _DECISIONS_TIMES_BUFFERS // len(best))
     if decisions < len(best):  # Too few to place every buffer once.
         return best
     for _, found in zip(range(decisions), improve(problem, best, int(problem.bound * _GOOD)), strict=False):

@@ -21,7 +21,7 @@ Span = tuple[int, int]
 _CLOSED = 2**62
 _DECISIONS_PER_BUFFER = 3
 #: Where attempts set the capacity, between the goal (0) and the best height so far (1).
-_AIMS = (0.0, 0.5, 0.8)
+_AIMS = (0.0, 0.5, 0.0, 0.8)
 #: How much size counts beside lifespan when choosing among buffers.
 _SIZE_POWERS = (0.0, 0.3, 1.0, 3.0)
 #: The most cells of the section-by-buffer table that one check builds.

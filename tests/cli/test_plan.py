@@ -177,6 +177,7 @@ def test_models_from_libraries_have_their_known_sizes(folder):
     for library in ("torchvision", "timm", "transformers"):
         pytest.importorskip(library)
     assert planned("torchvision:squeezenet1_1 -b 1").parts["weight"] == 4 * 1_235_496
+    assert "is a detector" in run("plan torchvision:ssd300_vgg16").output
     plan = planned("timm:test_resnet -b 2")
     assert plan.tensors["input0"].shape == (2, 3, 160, 160)
     sizes = {"vocab_size": 50, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16}
