@@ -4,6 +4,7 @@ The walk starts at the roots and follows an attribute only once a line that name
 So a trainer that hangs off the model, or a log that the forward never opens, stays outside.
 """
 
+import contextlib
 import contextvars
 import functools
 import gc
@@ -266,7 +267,8 @@ class State:
         if issubclass(kind, threading.local):
             self._enter_namespace(value.__dict__, label, value)
         elif kind.__dictoffset__ and kind is not OrderedDict:
-            self._enter_namespace(object.__getattribute__(value, "__dict__"), label, value)
+            with contextlib.suppress(AttributeError):  # Some built-in types keep their dict to themselves.
+                self._enter_namespace(object.__getattribute__(value, "__dict__"), label, value)
 
     def _add_field(self, label: str, owner: object, name: str) -> None:
         self._add(Field(label, owner, name))
