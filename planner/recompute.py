@@ -14,6 +14,7 @@ from planner.records import Op
 
 #: A tensor below this share of the limit is never worth dropping, and is assumed to be at hand when wanted.
 _NEGLIGIBLE = 1 / 2048
+_SEED = 8
 _NEVER = float("inf")
 
 
@@ -40,6 +41,13 @@ class Recomputer:
         for index, op in enumerate(work.ops):
             for name in {*op.reads, *op.mutates} & self.uses.keys():
                 self.uses[name].append(index)
+        for op in reversed(work.ops):
+            # What expands into something far larger, as bits do into a mask, is kept for as long as that is wanted.
+            seeds, grown = work.sizes.keys() & op.reads, work.sizes.keys() & op.writes & self.recipes.keys()
+            last = max((use for name in grown for use in self.uses[name][-1:]), default=-1)
+            if 0 < _SEED * sum(work.sizes[name] for name in seeds) <= sum(work.sizes[name] for name in grown):
+                for name in seeds:
+                    self.uses[name] += [last] if last > self.uses[name][-1] else []
 
     def schedule(self, limit: int) -> list[Op] | None:
         """Steps that hold about `limit` bytes at most, or None if this method finds none."""

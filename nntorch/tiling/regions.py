@@ -45,7 +45,7 @@ class Merger:
             partners = {other for member in cone.members for other in sharing.get(member, ())[-_MAX_PARTNERS:]}
             for member in cone.members:
                 sharing.setdefault(member, []).append(sink)
-            for other in sorted(partners | self._feeders(cone), reverse=True) if cone.cuts else ():
+            for other in sorted(partners | self._feeders(sink, cone), reverse=True) if cone.cuts else ():
                 self._merge(self.home[other], self.home[sink])
 
     def regions(self) -> list[Region]:
@@ -57,13 +57,18 @@ class Merger:
 
         return list(nx.lexicographical_topological_sort(self.graph, key=position))
 
-    def _feeders(self, cone: Cone) -> set[int]:
-        """The writers of a light cone's large inputs, which it can read while each tile is still in cache."""
+    def _feeders(self, sink: int, cone: Cone) -> set[int]:
+        """The writers of a light cone's large inputs, which it can read while each tile is still in cache.
+
+        Not if both the input and the result are kept: then either could no longer be recomputed without the other.
+        """
         calls = [self.uses.calls[member] for member in cone.members]
         if any(call.kernel.heavy for call in calls):
             return set()
+        made = sum(ref.nbytes for ref in self.uses.calls[sink].results if ref.storage in self.uses.readers)
         large = (ref.storage for call in calls for ref in call.inputs if ref.nbytes > self.level.tile)
-        return {writer for storage in large if (writer := self.uses.writer.get(storage, -1)) in self.home}
+        passed = (storage for storage in large if 2 * made <= storage.nbytes or self.consumers[storage] == {sink})
+        return {writer for storage in passed if (writer := self.uses.writer.get(storage, -1)) in self.home}
 
     def _region(self, sinks: frozenset[int], members: frozenset[int], cuts: list[Cut]) -> Region:
         local = frozenset(

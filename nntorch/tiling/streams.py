@@ -7,7 +7,7 @@ from nntorch.program import Call, Storage, Uses
 from nntorch.tiling.cuts import Cut
 
 #: The most calls, and heavy calls, that one reader repeats.
-_MAX_CALLS, _MAX_HEAVY = 48, 4
+_MAX_CALLS, _MAX_HEAVY = 48, 6
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class _Attempt:
     """One pass in program order. A reader that cannot stream an input refuses it, and earlier cones are then stale."""
 
     def __init__(self, uses: Uses, cuts: list[list[Cut]], level: Level, refused: set[int]) -> None:
-        self.uses, self.level, self.refused = uses, level, refused
+        self.uses, self.cuts, self.level, self.refused = uses, cuts, level, refused
         self.cones: list[Cone] = []
         self.streamed: set[int] = set()
         self.settled = True
         for index, call in enumerate(uses.calls):
-            self.cones.append(self._cone(index, call, cuts[index]))
+            self.cones.append(self._bounded_cone(index))
             if index not in refused and self._streams(index, call):
                 self.streamed.add(index)
 
@@ -59,22 +59,40 @@ class _Attempt:
         results = self.uses.calls[index].results
         return max((ref.storage.nbytes for ref in results if ref.storage in self.uses.readers), default=0)
 
-    def _cone(self, index: int, call: Call, own: list[Cut]) -> Cone:
-        writers = dict.fromkeys(self.uses.writer.get(ref.storage) for ref in call.inputs)
-        sources = sorted((w for w in writers if w in self.streamed), key=self._size, reverse=True)  # type: ignore[arg-type]
-        cuts, members, deadline = own, frozenset([index]), math.inf
-        for source in sources:
-            assert source is not None
+    def _heavy(self, cone: Cone) -> int:
+        return sum(self.uses.calls[member].kernel.heavy for member in cone.members)
+
+    def _refuse(self, index: int) -> None:
+        self.refused.add(index)
+        self.streamed.discard(index)
+        self.settled = False
+
+    def _bounded_cone(self, index: int) -> Cone:
+        """A cone that repeats too much is cut where the tensor is smallest, and of those where it is most used."""
+        cone = self._cone(index)
+        while self._heavy(cone) > _MAX_HEAVY or len(cone.members) > _MAX_CALLS:
+            members = sorted(cone.members - {index})
+            deep = [member for member in members if len(self.cones[member].members) * 4 >= len(members)] or members
+            self._refuse(min(deep, key=lambda member: (self._size(member), -len(self._readers(member)), -member)))
+            for member in members:
+                self.cones[member] = self._cone(member)
+            cone = self._cone(index)
+        return cone
+
+    def _readers(self, index: int) -> set[int]:
+        return {reader for ref in self.uses.calls[index].results for reader in self.uses.readers.get(ref.storage, ())}
+
+    def _cone(self, index: int) -> Cone:
+        call = self.uses.calls[index]
+        writers = dict.fromkeys(self.uses.writer.get(ref.storage, -1) for ref in call.inputs)
+        cuts, members, deadline = self.cuts[index], frozenset([index]), math.inf
+        for source in sorted((writer for writer in writers if writer in self.streamed), key=self._size, reverse=True):
             cone = self.cones[source]
             joined = [both for cut in cuts if (both := next(filter(None, map(cut.join, cone.cuts)), None))]
-            wider = members | cone.members
-            heavy = sum(self.uses.calls[member].kernel.heavy for member in wider)
-            if joined and index <= cone.deadline and len(wider) <= _MAX_CALLS and heavy <= _MAX_HEAVY:
-                cuts, members, deadline = joined, wider, min(deadline, cone.deadline)
+            if joined and index <= cone.deadline:
+                cuts, members, deadline = joined, members | cone.members, min(deadline, cone.deadline)
             else:
-                self.refused.add(source)
-                self.streamed.discard(source)
-                self.settled = False
+                self._refuse(source)
         deadline = min([deadline, *(self.uses.next_mutation(ref.storage, index) for ref in call.inputs)])
         return Cone(members, cuts, deadline)
 
@@ -86,10 +104,8 @@ class _Attempt:
             return False
         if size >= self.level.stream_from:
             return True
-        readers = {reader for ref in call.results for reader in self.uses.readers.get(ref.storage, ())}
-        if any(self.uses.calls[reader].kernel.best_whole for reader in readers):
-            return False
-        if any(self.uses.calls[member].kernel.heavy for member in cone.members):
+        readers = self._readers(index)
+        if self._heavy(cone) or any(self.uses.calls[reader].kernel.best_whole for reader in readers):
             return False
         if any(ref.nbytes > size for ref in call.inputs):  # It makes things smaller, so it is the thing to keep.
             return False
