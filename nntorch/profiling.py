@@ -56,10 +56,12 @@ class Profile:
         for phase, seconds in self.by_phase.items():
             phases.add_row(label(phase), duration(seconds), f"{seconds / whole:.0%}")
         used = [phase for phase in LEGEND if phase in self.by_phase]
-        nodes = table("Slowest nodes", "node", "time>", *(label(phase).replace(" ", "\n") + ">" for phase in used))
+        nodes = table(
+            "Slowest nodes, in ms", "node", "all>", *(label(phase).replace(" ", "\n") + ">" for phase in used)
+        )
         for node, seconds in list(self.by_node.items())[:_SHOWN_NODES]:
-            each = (duration(self.seconds[node, phase]) if (node, phase) in self.seconds else "" for phase in used)
-            nodes.add_row(text(node), duration(seconds), *each)
+            each = (seconds, *(self.seconds.get((node, phase)) for phase in used))
+            nodes.add_row(text(node), *(f"{part * 1e3:,.2f}" if part else "" for part in each))
         memory = table("Peak memory", "", "size>")
         memory.add_row("planned", size(self.plan.peak_bytes))
         memory.add_row("measured", size(self.measured_bytes))

@@ -46,7 +46,7 @@ class _Run:
 
 
 class Outliner:
-    """Collects nodes from ops in forward order. Edges only go forward, so any range of nodes can be drawn as one box."""
+    """Collects nodes from ops in forward order. Edges only go forward, so any range can be drawn as one box."""
 
     def __init__(self) -> None:
         self._runs: list[_Run] = []

@@ -31,12 +31,12 @@ def write(plan: Plan, path: Path, title: str) -> None:
 
 def load(path: str | PathLike[str]) -> Plan:
     try:
-        return loads(read_limited(path))
+        return loads(_read_limited(path))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_limited(path: str | PathLike[str]) -> bytes:
+def _read_limited(path: str | PathLike[str]) -> bytes:
     with Path(path).open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:

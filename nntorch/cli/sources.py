@@ -161,7 +161,7 @@ def _build(make: Callable[[], Any]) -> Any:
             raise
 
     # Such a one runs on the CPU, and each weight goes to the meta device before anything is written to it.
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
         return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with torch.device("cpu"), register_module_parameter_registration_hook(to_meta):

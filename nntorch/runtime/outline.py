@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 from nntorch.program import Call, Program, Ref, Storage
-from nntorch.runtime.describe import node_of as node_of
+from nntorch.runtime.describe import node_of
 from nntorch.trace.scopes import ROOT
 from planner.outline import Flow, Node, Outliner, is_output
 

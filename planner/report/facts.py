@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from humanfriendly.text import pluralize
 
 from planner.plan import Plan
-from planner.report.words import duration, size
+from planner.records import Tensor
+from planner.report.words import duration, printable, short_source, size
 
 #: A part is worth advice from this share of the peak.
 _LARGE_SHARE = 0.15
@@ -136,6 +137,14 @@ def _remedies(plan: Plan, part: str, share: str) -> Iterator[str]:
             yield f"The arena is {share}. A budget below this peak trades time for it, and a smaller batch shrinks it."
         else:
             yield f"The arena is {share}. Use a smaller batch or smaller inputs."
+        if alive and alive[0].nbytes >= _LARGE_SHARE * plan.arena_bytes:
+            largest = _whereabouts(plan, alive[0])
+            yield f"One tensor is {alive[0].nbytes / plan.arena_bytes:.0%} of the arena: {largest}."
+
+
+def _whereabouts(plan: Plan, tensor: Tensor) -> str:
+    source = plan.steps[tensor.placements[0].start].source if plan.steps else ""
+    return printable(tensor.name + (f", made at {short_source(source)}" if source else ""))
 
 
 def _is_weight_gradient(plan: Plan, name: str) -> bool:

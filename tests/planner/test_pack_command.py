@@ -1,6 +1,8 @@
 import csv
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -72,3 +74,13 @@ def test_bad_files_get_a_message_that_names_the_cause(file, data, message):
     result = CliRunner().invoke(app, [str(file)])
     assert result.exit_code == 2
     assert message in result.output
+
+
+def test_the_manuals_examples_print_what_it_says(tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "planner.md").read_text(encoding="utf-8")
+    examples = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", manual, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    assert len(examples) == 2
+    for code, output in examples:
+        exec(code, {})
+        assert capsys.readouterr().out == output

@@ -40,6 +40,7 @@ def test_terminal_gives_the_parts_the_largest_tensors_and_the_means(capsys, monk
         "elided 2 gradients",
         "in place 1 tensor, 5 MiB",
         "recomputed none",
+        "One tensor is 31% of the arena: head:output0:grad.",
         "Does not fit the budget of 20 MiB: it is 1 MiB over.",
     ):
         assert line in text

@@ -28,7 +28,9 @@ def test_time_goes_to_the_node_and_phase_of_each_step(monkeypatch, capsys):
     assert step.observer is None
     profile.show()
     text = re.sub(" +", " ", capsys.readouterr().out)
-    assert f"forward {profile.by_phase['forward']:.2f} s" in text and f"loss {profile.by_node['loss']:.2f} s" in text
+    assert (
+        f"forward {profile.by_phase['forward']:.2f} s" in text and f"loss {profile.by_node['loss'] * 1000:,.2f}" in text
+    )
 
 
 def test_profiled_steps_train_like_plain_pytorch():

@@ -57,20 +57,21 @@ function setUpGraph() {
     return lines.filter(([, text]) => text);
   }
 
-  // Edges between the children of a group, as a map from source to its targets and largest shape. `entry` stands for the outside.
-  function edgesOf(group, entry) {
+  // Edges between the children of a group, as a map from source to its targets and largest shape.
+  // `entry` and `exit` stand for what is before and after the group.
+  function edgesOf(group, entry, exit) {
     const owner = new Map();
     for (const child of group.children) for (let index = child.first; index < child.end; index++) owner.set(index, child);
     const edges = new Map();
-    for (let index = group.first; index < group.end; index++) {
-      const target = owner.get(index);
-      for (const [from, shape] of inputs[index]) {
-        const source = owner.get(from) ?? entry;
-        if (source === target) continue;
-        if (!edges.has(source)) edges.set(source, { shape, targets: new Set() });
-        edges.get(source).targets.add(target);
-        if (elements(shape) > elements(edges.get(source).shape)) edges.get(source).shape = shape;
-      }
+    function connect(source, target, shape) {
+      if (source === target) return;
+      if (!edges.has(source)) edges.set(source, { shape, targets: new Set() });
+      edges.get(source).targets.add(target);
+      if (elements(shape) > elements(edges.get(source).shape)) edges.get(source).shape = shape;
+    }
+    for (const [index, box] of owner) {
+      for (const [from, shape] of inputs[index]) connect(owner.get(from) ?? entry, box, shape);
+      for (const { readers, shape } of plan.nodes[index].outputs) if (readers.at(-1) >= group.end) connect(box, exit, shape);
     }
     return edges;
   }
@@ -79,7 +80,7 @@ function setUpGraph() {
     for (const output of node.outputs) for (const reader of output.readers) inputs[reader].push([index, output.shape]);
   });
 
-  // Put every child in the row below its lowest source. Row 0 holds only the entry.
+  // Put every child in the row below its lowest source. The first and last rows hold only the entry and exit.
   function rowsOf(members, targetsOf) {
     members.forEach((box, index) => Object.assign(box, { row: Math.min(index, 1), sources: [] }));
     for (const box of members) {
@@ -88,6 +89,7 @@ function setUpGraph() {
         target.sources.push(box);
       }
     }
+    members.at(-1).row = most(members.slice(0, -1).map((box) => box.row)) + 1;
     // A box that nothing feeds, such as the labels, sits just above its first reader.
     for (const box of members.slice(1)) {
       if (!box.sources.length && targetsOf(box).length) box.row = least(targetsOf(box).map((target) => target.row)) - 1;
@@ -138,8 +140,8 @@ function setUpGraph() {
   }
 
   function drawOpen(group) {
-    const entry = { width: 0, height: 0 };
-    const [members, edges] = [[entry].concat(group.children), edgesOf(group, entry)];
+    const [entry, exit] = [{ width: 0, height: 0 }, { width: 0, height: 0 }];
+    const [members, edges] = [[entry].concat(group.children, exit), edgesOf(group, entry, exit)];
     const targetsOf = (box) => [...(edges.get(box)?.targets ?? [])];
     const drawn = group.children.map((child) => (child.open ? drawOpen(child) : drawClosed(child)));
     const rows = rowsOf(members, targetsOf);
@@ -155,7 +157,7 @@ function setUpGraph() {
       parts.push(svg("text", { class: "shape", x: box.x - 7, y: box.y + box.height + 13 }, shape));
       half = Math.max(half, 7 + textWidth(shape, 10.5) - box.x);
     });
-    Object.assign(group, { width: 2 * (half + PAD), height: rows.at(-1).bottom + PAD });
+    Object.assign(group, { width: 2 * (half + PAD), height: exit.y });
     const inside = fill(svg("g", { transform: `translate(${group.width / 2},0)` }), parts);
     return group === root ? inside : frame(group, "open", [svg("text", { x: 10, y: 18 }, `▾ ${group.name}`), inside]);
   }
