@@ -51,10 +51,10 @@ def train(
         samples, tested = hold_out(loaded.train_set, holdout, seed) if holdout else whole, _all_of(loaded.test_set)
         step = loaded.train_step(budget, swap_dir)
         run = Training(loaded, step, *samples, checkpoint or Path(f"{model.stem}.safetensors"), seed)
-        _start(run, weights or [], resume)
         if run.trains_weights:
             peak = step.plan_for(*loaded.network.example_batch()).peak_bytes
             typer.echo(f"Planned peak {size(peak)}; Python and its libraries hold another {size(libraries)}.")
+        _start(run, weights or [], resume)
         _run_epochs(run, loaded.epochs if epochs is None else epochs, save_every)
         if tested:
             typer.echo(_words("Test", run.evaluate(tested)))

@@ -150,10 +150,6 @@ class _Reduction(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return getattr(torch, self.kernel)(x, self.axis and sample_axis(self.axis, x), keepdim=True)
 
-    @property
-    def couples_samples(self) -> bool:  # type: ignore[override]
-        return self.axis == 0
-
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
         return "mixed" if axis == self.axis % inputs[0].ndim else "apart"
 

@@ -78,7 +78,7 @@ def _boolean(value: Any) -> bool:
 
 
 def _pair(value: Any) -> tuple[int, ...]:
-    sizes = (value, value) if isinstance(value, int) else items(value)
+    sizes = (value, value) if isinstance(value, numbers.Integral) else items(value)
     if len(sizes) != 2:
         raise ValueError("two sizes, such as 3,3")
     return tuple(whole(size, 1) for size in sizes)

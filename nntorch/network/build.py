@@ -1,8 +1,10 @@
 """From declared nodes to built ones: realize, order, find shapes, share and create weights."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -75,6 +77,25 @@ def _check_kept(nodes: Nodes, earlier: Nodes) -> None:
                 )
 
 
+def _check_memory(nodes: Sequence[LayerNode]) -> None:
+    """The system grants such an allocation piece by piece, and kills the process while it fills them."""
+    sizes = {
+        node: sum(
+            math.prod(weight.shape) * (node.precision.storage(weight, node.spec) or torch.float32).itemsize
+            for name, weight in node.declared.items()
+            if name not in node.sources
+        )
+        for node in nodes
+    }
+    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    if sum(sizes.values()) > memory:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise GraphError(
+            f"The weights take {sum(sizes.values()):,} bytes, the most in node {largest.spec}, "
+            f"and this machine has {memory:,}. To plan without them, build under torch.device('meta')."
+        )
+
+
 def build(
     declared: Sequence[NodeSpec], network: NetworkSpec, lending: Nodes, replaced: Nodes
 ) -> tuple[dict[str, LayerNode], Wiring]:
@@ -96,6 +117,8 @@ def build(
     _check_kept(nodes, earlier)
 
     like = typical_tensor((lending or replaced).values()).to(device)
+    if like.is_cpu:
+        _check_memory([node for name, node in nodes.items() if name not in lenders and name not in earlier])
     weights.create_weights(nodes.values(), like, lenders, earlier)
     for name, before in earlier.items():
         _update_training(nodes[name], before)

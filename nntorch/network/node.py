@@ -168,16 +168,9 @@ class LayerNode(nn.Module):
         """
         if not self.output_shapes:
             raise GraphError(f"Node {self.spec} has no weights yet; put it in a Network and use network[name].")
-        layer, narrow = self.layer, self.precision.activations
-        if narrow and isinstance(layer, Loss | Wrapped):
-            inputs = tuple(map(widened, inputs))
-        elif narrow and layer.casts_inputs:
-            inputs = tuple(x.to(narrow) if x.is_floating_point() else x for x in inputs)
+        layer = self.layer
         weights, expanded = self._kernel_weights(treated or {})
-        if layer.casts_inputs and not narrow and self.declared:
-            # After a cast, or a one_hot in a float64 network, an input is narrower than the weights.
-            wide = next(iter(weights.values())).dtype
-            inputs = tuple(x.to(torch.promote_types(x.dtype, wide)) if x.is_floating_point() else x for x in inputs)
+        inputs = tuple(self._kernel_input(x, weights) for x in inputs)
         context = {key: self.training if key == "training" else batch or 1 for key in context_keys(type(layer))}
         if label is not None:
             return self._loss(inputs[0], label, weights | context)
@@ -193,6 +186,18 @@ class LayerNode(nn.Module):
             else:
                 outputs = on_each_row(self.spec, run, *inputs) if self.spec.distribute else as_tuple(run(*inputs))
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def _kernel_input(self, x: Tensor, weights: Mapping[str, Any]) -> Tensor:
+        narrow = self.precision.activations
+        if isinstance(self.layer, Loss) or (narrow and isinstance(self.layer, Wrapped)):
+            return widened(x)
+        if not (self.layer.casts_inputs and x.is_floating_point()):
+            return x
+        if narrow:
+            return x.to(narrow)
+        # After a cast, or a one_hot in a float64 network, an input is narrower than the weights.
+        wide = torch.promote_types(x.dtype, next((weight.dtype for weight in weights.values()), x.dtype))
+        return x if wide == x.dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)) else x.to(wide)
 
     def _kernel_weights(self, treated: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[Any]]:
         """The weights as the layer takes them, and those of them that are wide copies, each with its maker."""

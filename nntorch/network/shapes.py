@@ -31,7 +31,8 @@ def on_each_row(node: NodeSpec, run: Callable[[Tensor], Any], x: Tensor) -> tupl
     if x.ndim < 3 or (four_axes and x.shape[1] != 1):
         raise ValueError(f"distribute needs the shape {'1:rows:width' if four_axes else '(batch, rows, ...)'}")
     rows = x.transpose(1, 2).unsqueeze(2) if four_axes else x
-    if node.layer.couples_samples:
+    # Without values only the shapes matter, and the loop would be as long as the sequence.
+    if node.layer.couples_samples and not x.is_meta:
         outputs = [torch.stack(ys, 1) for ys in zip(*(as_tuple(run(row)) for row in rows.unbind(1)), strict=True)]
     else:
         outputs = [y.unflatten(0, rows.shape[:2]) for y in as_tuple(run(rows.flatten(0, 1)))]
@@ -108,7 +109,7 @@ def find_signatures(nodes: Mapping[str, NodeSpec], order: Sequence[str], network
         if signature is None:
             try:
                 signature = probe(node, inputs, batch)
-            except (ValueError, RuntimeError, IndexError, AssertionError) as error:
+            except (ValueError, RuntimeError, IndexError, TypeError, AssertionError) as error:
                 raise GraphError(f"Node {node} cannot take {describe(*inputs)}: {str(error).rstrip('.')}.") from error
             probed = [(key, signature), *probed[:15]]
         found[node.id] = signature

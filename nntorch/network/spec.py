@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Integral
 from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import nn
@@ -43,7 +44,7 @@ def connection(value: Any) -> Connection:
 
 def _shapes(value: Any) -> tuple[tuple[int, ...], ...]:
     listed = props.items(value)
-    if not listed or any(isinstance(item, int) for item in listed):
+    if not listed or any(isinstance(item, Integral) for item in listed):
         return (props.shape(value),)
     if len(listed) > 1 and any(isinstance(item, str) and ":" not in item for item in listed):
         raise ValueError("a shape with colons, such as 3:32:32 (commas separate the shapes of several inputs)")

@@ -38,7 +38,7 @@ def _cells(node: LayerNode, orders: tuple[int, ...], dangled: set[str], batch: i
         f"{(batch, *shape)}{' dangled' * (f'{node.name}({slot})' in dangled)}"
         for slot, shape in enumerate(node.output_shapes)
     )
-    settings = props.changed(node.spec) | props.values(node.layer)
+    settings = node.get_properties(defaults=False) | props.values(node.layer)
     return [
         {"node": node.spec.id, "type": node.layer.type_name, "reads": "\n".join(map(str, node.spec.input_layers))},
         {

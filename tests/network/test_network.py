@@ -66,6 +66,17 @@ def test_shared_weights_through_a_chain_declared_backwards():
     torch.testing.assert_close(net["a"].weight.grad, reference.weight.grad)
 
 
+def test_sharers_share_state_but_not_scratch():
+    def masks(name, **properties):
+        return LayerNode("dropout", name=name, dropout_rate=0.5, input_layers="x", **properties)
+
+    first, second = Network([source(shape=(99,)), masks("a"), masks("b", shared_from="a")])(torch.ones(1, 99))
+    assert not torch.equal(first, second)
+    norms = [LayerNode("batch_normalization", name=name, shared_from="a") for name in "ab"]
+    net = Network([source(), *norms])
+    assert net["b"].moving_mean is net["a"].moving_mean
+
+
 def test_a_frozen_sharer_adds_nothing_to_the_gradient():
     net = Network([source(), dense("a"), dense("b", shared_from="a", trainable=False)])
     x, w = torch.randn(3, 4), net["a"].weight
@@ -145,6 +156,10 @@ MISTAKES = {
     "'a'.*unit is 1000000000.*100,000,000": lambda: [dense("a", 10**9)],
     "'a'.*unit is 2.5": lambda: [dense("a", 2.5)],
     "'b'.*limit is 17,179,869,184": lambda: [dense("a", 10**6), dense("b", 10**6)],
+    "weights take.*'b0'.*meta": lambda: [
+        dense("a", 10**5),
+        *(dense(f"b{k}", 10**5, input_layers="a") for k in range(999)),
+    ],
     "Did you mean 'fully_connected'": lambda: [LayerNode("fuly_connected")],
     "Wrap an nn.Module": lambda: [LayerNode("backbone_tflite", model_path="a.tflite")],
     r"'a'.*x\(1\).*only 1 output": lambda: [dense("a", input_layers="x(1)")],
