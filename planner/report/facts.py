@@ -123,6 +123,8 @@ def _remedies(plan: Plan, part: str, share: str) -> Iterator[str]:
     elif part == "weight":
         wide = any(tensor.role == "weight" and tensor.dtype == "float32" for tensor in plan.tensors.values())
         yield f"Weights are {share}. Move them to a file with swap_dir{', or halve them with bfloat16' * wide}."
+    elif part == "runtime":
+        yield f"The runtime is {share}. That is an allowance for library code, which plain PyTorch loads too."
     elif part == "input":
         yield f"The batch is {share}. Use a smaller one, and keep the effective size with accumulate."
     elif part == "arena":

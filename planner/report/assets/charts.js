@@ -103,14 +103,15 @@ function setUpCharts() {
 
   // Each column of pixels shows the fullest of its steps, so that no spike is lost.
   function drawLive(pen) {
-    for (let px = LEFT; px < width && steps.length; px++) {
+    const column = 1 / devicePixelRatio; // Columns that split a device pixel would leave seams.
+    for (let px = Math.ceil(LEFT / column) * column; px < width && steps.length; px += column) {
       let fullest = wholeStepAt(px);
-      for (let step = fullest + 1; step < wholeStepAt(px + 1); step++) if (totals[step] > totals[fullest]) fullest = step;
+      for (let step = fullest + 1; step < wholeStepAt(px + column); step++) if (totals[step] > totals[fullest]) fullest = step;
       let below = 0;
       for (const kind of kinds) {
         const above = below + plan.live[kind][fullest];
         pen.fillStyle = colour(kind);
-        pen.fillRect(px, liveY(above), 1, liveY(below) - liveY(above));
+        pen.fillRect(px, liveY(above), column, liveY(below) - liveY(above));
         below = above;
       }
     }
@@ -183,9 +184,9 @@ function setUpCharts() {
     if (px >= LEFT) {
       // The line is faint, because the peak is often a spike of one step that a solid line would hide.
       pen.globalAlpha = 0.3;
-      rule(pen, px, live.top - 8, px, map.bottom, theme.ink);
+      rule(pen, px, live.top, px, map.bottom, theme.ink);
       Object.assign(pen, { globalAlpha: 1, fillStyle: theme.ink });
-      pen.fill(new Path2D(`M${Math.round(px) + 0.5},${live.top - 6}l-5,-8h10z`));
+      pen.fill(new Path2D(`M${Math.round(px) + 0.5},${live.bottom + 3}l-5,8h10z`));
     }
     const outline = selection.block && box(selection.block);
     if (outline && outline[2] > 0 && outline[3] > 0) {

@@ -6,7 +6,9 @@ function drawSummary() {
   byId("verdict").textContent = plan.verdict;
   byId("verdict").classList.toggle("over", !plan.fits);
   byId("peak").textContent = sizeText(plan.peak);
-  byId("comparison").textContent = plan.packing;
+  byId("packing").textContent = plan.packing;
+  const saved = Math.floor(100 * (1 - plan.peak / plan.unplanned));
+  byId("comparison").textContent = saved > 0 ? `${saved}% less than unplanned` : "";
 
   const share = (bytes, whole) => ({ width: `${(100 * bytes) / Math.max(whole, 1)}%` });
   const barRow = (name, bytes, ...pieces) => [
