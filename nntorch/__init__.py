@@ -1,6 +1,7 @@
 """Train PyTorch models inside memory that is planned before the first step."""
 
 from nntorch.checkpoint import load_checkpoint, load_weights, reset_optimizer, save_checkpoint
+from nntorch.compiled import compile
 from nntorch.errors import BudgetError, GraphError, TraceError
 from nntorch.fitting import largest_batch
 from nntorch.layers import Layer, Weight, register_layer
@@ -18,6 +19,7 @@ __all__ = [
     "TraceError",
     "TrainStep",
     "Weight",
+    "compile",
     "largest_batch",
     "load_bin",
     "load_checkpoint",

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ from nntorch.runtime.process import DeferredInterrupt
 from nntorch.runtime.runner import Observer, Runner
 from nntorch.runtime.session import Entry, Session
 from nntorch.runtime.swap import SwapFolder
-from nntorch.trace.batch import Batch
-from nntorch.trace.step import Trace, has_hooks, trace_step
+from nntorch.trace.autograd import has_hooks
+from nntorch.trace.batch import Batch, take_apart
+from nntorch.trace.step import step_forward, step_results, trace_step
+from nntorch.trace.tracing import Trace
 from nntorch.updates import deferred
 from nntorch.updates.fused import Updates, find_rule, structure, with_updates
 from nntorch.updates.rules import Rule
 from planner import Plan
-from planner.records import Role
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class TrainStep:
         swap_dir: a folder on disk for weights, optimizer state and saved activations.
         max_grad_norm: clip the joint norm of the gradients, as `clip_grad_norm_` does.
         accumulate: update on every n-th call, with the mean gradient.
+        scaler: scales the loss for float16, and skips an update whose gradients overflowed.
         poison: overwrite dead memory with NaN, which makes a fault in a plan or a kernel show.
     """
 
@@ -63,6 +66,7 @@ class TrainStep:
         swap_dir: str | os.PathLike[str] | None = None,
         max_grad_norm: float | None = None,
         accumulate: int = 1,
+        scaler: torch.amp.GradScaler | None = None,
         poison: bool = False,
     ) -> None:
         if not isinstance(accumulate, int) or accumulate < 1:
@@ -71,6 +75,7 @@ class TrainStep:
             raise ValueError(f"max_grad_norm is {max_grad_norm!r}, but it must be at least 0, or None.")
         self.model, self.optimizer, self.loss_fn = model, optimizer, loss_fn
         self.max_grad_norm, self.accumulate = max_grad_norm, accumulate
+        self.scaler = scaler
         #: The plan that ran last.
         self.plan: Plan | None = None
         #: If set, each step of the plan runs inside the context that this returns for it.
@@ -99,26 +104,26 @@ class TrainStep:
     def _weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
-    def _entry(self, batch: Batch) -> _Step:
+    def _entry(self, batch: Batch, wrong: Collection[_Step] = ()) -> _Step:
         rule, weights = find_rule(self.optimizer), self._weights()
         hooked = any(map(has_hooks, weights))
         options = (self.model, self.loss_fn, self.optimizer, self.max_grad_norm, self.accumulate, hooked)
-        key = batch.signature, structure(self.optimizer, rule), *map(id, options[:3]), *options[3:]
-        return self._session.entry(key, lambda: self._make(batch, rule, hooked))
+        key = batch.signature, structure(self.optimizer, rule), *map(id, options[:3]), *options[3:], not self.scaler
+        trace = partial(trace_step, self.model, self.loss_fn, weights, batch, scaled=self.scaler is not None)
+        return self._session.entry(key, trace, lambda traced: self._make(traced, rule, hooked), wrong)
 
-    def _make(self, batch: Batch, rule: Rule | None, hooked: bool) -> _Step:
-        trace = trace_step(self.model, self.loss_fn, self._weights(), batch)
+    def _make(self, trace: Trace, rule: Rule | None, hooked: bool) -> _Step:
         eager = trace.program
         program = trace.program = rewrite(eager)
         count = len(program.outputs) - len(trace.owners)
         gradients, program = program.outputs[count:], replace(program, outputs=program.outputs[:count])
-        refs = {id(tensor): ref for tensor, ref in trace.touched}
-        owners = [trace.inputs[owner] if isinstance(owner, int) else refs[id(owner)] for owner in trace.owners]
+        owners = trace.owner_refs()
         weights = [owner for owner in trace.owners if isinstance(owner, Tensor)]
-        held = _untouched(self.model, trace) | {"results": ("activation", sum(ref.nbytes for ref in program.outputs))}
+        held = trace.held(self.model)
+        held["results"] = "activation", sum(ref.nbytes for ref in program.outputs)
 
-        updates, totals = None, []
-        plain = self.accumulate == 1 and not hooked and len(weights) == len(owners)
+        updates, totals = None, list[Ref]()
+        plain = self.accumulate == 1 and not hooked and self.scaler is None and len(weights) == len(owners)
         if (
             rule
             and plain
@@ -139,11 +144,15 @@ class TrainStep:
     def _step(self, batch: Batch) -> Any:
         if any(tensor.is_meta for tensor in batch.tensors):
             raise TraceError("The batch is on the meta device, which has no data to train on. Use plan_for with it.")
-        entry = self._entry(batch)
+        if not self._session.admits(batch, self.model.training):
+            return self._step_deferred(partial(self._backward_plain, batch))
+        return self._session.attempt(partial(self._entry, batch), batch, partial(self._step_planned, batch))
+
+    def _step_planned(self, batch: Batch, entry: _Step) -> Any:
         runner = self._bound(entry)
         self.plan = entry.planned.plan
         if entry.updates is None:
-            return self._step_deferred(entry, runner, batch)
+            return self._step_deferred(partial(self._backward_planned, entry, runner, batch))
         with DeferredInterrupt():
             entry.updates.begin()
             result = self._run(entry, runner, batch)
@@ -152,8 +161,10 @@ class TrainStep:
 
     def _bound(self, entry: _Step) -> Runner:
         updates, swapped = entry.updates, entry.planned.swapped
-        if entry.runner is None or (updates and not (updates.is_current() and entry.runner.state.same_data())):
-            entry.runner = None
+        runner = next(iter(entry.runners.values()), None)
+        if runner is None or (updates and not (updates.is_current() and runner.state.same_data())):
+            entry.runners.clear()
+            runner = None
             if any(tensor.is_meta for tensor, _ in entry.trace.touched):
                 raise TraceError(
                     "The model is on the meta device, so it has no weights to train. Use plan_for with it."
@@ -163,6 +174,7 @@ class TrainStep:
             del state
             if updates:
                 updates.adopt_state(regions)
+        runner = None  # It may be bound to a pool that is about to be given back.
         return self._session.runner(entry)
 
     def _run(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
@@ -175,41 +187,62 @@ class TrainStep:
         entry.trace.guard.commit()
         return entry.trace.results.fill(results)
 
-    def _step_deferred(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
+    def _backward_planned(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
         owners = [batch.tensors[owner] if isinstance(owner, int) else owner for owner in entry.trace.owners]
+        totals = [_total(owner, ref) for owner, ref in zip(owners, entry.totals, strict=True)]
+        runner.supply(entry.totals, totals)
+        for seed in entry.trace.seeds:
+            runner.supply([seed], [self._scaled(torch.ones(seed.shape, device=seed.device)).to(seed.dtype)])
+        result = self._run(entry, runner, batch)
+        _deliver(owners, totals)
+        return result
+
+    def _backward_plain(self, batch: Batch) -> Any:
+        with torch.enable_grad():
+            tensors, results = take_apart(
+                step_results(step_forward(self.model, self.loss_fn, batch.args, batch.kwargs))
+            )
+            leaves = [tensor for tensor in (*self._weights(), *batch.tensors) if tensor.requires_grad]
+            loss = self._scaled(tensors[0] / self.accumulate)
+        with torch.autocast(loss.device.type, enabled=False):
+            # Naming the leaves keeps other weights from collecting gradients, but would cut off an input's graph.
+            loss.backward(inputs=leaves if all(tensor.is_leaf for tensor in leaves) else None)
+        return results.fill([tensor.detach() for tensor in tensors])
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def _step_deferred(self, add_gradients: Callable[[], Any]) -> Any:
         results = []
+        optimizer, scaler, updates = self.optimizer, self.scaler, self._accumulated + 1 == self.accumulate
 
         def backward() -> Tensor:
             if not self._accumulated:
-                self.optimizer.zero_grad()
-            totals = [_total(owner, ref) for owner, ref in zip(owners, entry.totals, strict=True)]
-            runner.supply(entry.totals, totals)
-            results.append(self._run(entry, runner, batch))
-            _deliver(owners, totals)
-            if self.max_grad_norm is not None and self._accumulated + 1 == self.accumulate:
+                optimizer.zero_grad()
+            results.append(add_gradients())
+            if self.max_grad_norm is not None and updates:
+                if scaler is not None:
+                    scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(self._weights(), self.max_grad_norm)
             return results[-1][0] if isinstance(results[-1], tuple) else results[-1]
 
         with DeferredInterrupt():
-            if deferred.needs_closure(self.optimizer):
-                if self.accumulate > 1:
-                    raise ValueError(f"{type(self.optimizer).__name__} runs the step again, so it cannot accumulate.")
-                self.optimizer.step(backward)  # type: ignore[arg-type]
+            if deferred.needs_closure(optimizer):
+                if self.accumulate > 1 or scaler is not None:
+                    cannot = "accumulate" if scaler is None else "use a scaler"
+                    raise ValueError(f"{type(optimizer).__name__} runs the step again, so it cannot {cannot}.")
+                optimizer.step(backward)  # type: ignore[arg-type]
             else:
                 backward()
-                if self._accumulated + 1 == self.accumulate:
-                    self.optimizer.step()
+                if updates and scaler is not None:
+                    scaler.step(optimizer)
+                    scaler.update()
+                elif updates:
+                    optimizer.step()
             self._accumulated = (self._accumulated + 1) % self.accumulate
             if not self._accumulated:
-                self.optimizer.zero_grad()
+                optimizer.zero_grad()
         return results[0]
-
-
-def _untouched(model: nn.Module, trace: Trace) -> dict[str, tuple[Role, int]]:
-    """Weights and buffers that the step never reads still take memory."""
-    touched = {id(tensor) for tensor, _ in trace.touched}
-    idle = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in touched)
-    return {"model:unused": ("weight", idle)} if idle else {}
 
 
 def _is_plain_leaf(owner: Tensor) -> bool:
@@ -231,4 +264,5 @@ def _deliver(owners: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
         else:
             through_autograd.append((owner, total))
     if through_autograd:
-        torch.autograd.backward(*zip(*through_autograd, strict=True))
+        tensors, gradients = zip(*through_autograd, strict=True)
+        torch.autograd.backward(tensors, gradients)

@@ -1,28 +1,36 @@
-"""The plans of one model: which of them is valid for a call, and the pool and swap folder that they share."""
+"""The plans of one model: which of them is valid for a call, and the pools and swap folder that they share."""
 
 import logging
 import warnings
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from nntorch.budget import Budget, Planned
+from nntorch.guards import Guard
 from nntorch.machine import MIB
 from nntorch.program import Program, Storage
+from nntorch.runtime.admission import Admission
+from nntorch.runtime.pools import Lease, Pools
 from nntorch.runtime.process import return_free_memory
+from nntorch.runtime.rewind import Rewind
 from nntorch.runtime.runner import Runner, Snapshot
 from nntorch.runtime.swap import Region, SwapFolder
-from nntorch.trace.step import Trace
+from nntorch.trace.batch import Batch, Shape
+from nntorch.trace.tracing import Trace
+from nntorch.trace.values import OtherBranch
 from planner.pool import Pool
 
 log = logging.getLogger("nntorch")
 
 #: Plans are dropped, least recently used first, beyond this many or beyond this many calls in all.
 _MAX_PLANS, _MAX_CALLS = 64, 12_000
-#: So many plans in a row for one batch shape mean that something changes at every step.
+#: How many states of the model one plan is remembered to be right for, and how many branches a call tries.
+_MAX_GUARDS, _MAX_BRANCHES = 4, 8
+#: So many traces in a row for one batch shape mean that something changes at every step.
 _RETRACES_TO_WARN = 8
 #: Smaller tensors stay in memory, since each costs system calls at every use.
 _SWAP_FROM = MIB // 4
@@ -31,9 +39,17 @@ _SWAP_FROM = MIB // 4
 @dataclass(eq=False)
 class Entry:
     trace: Trace
+    #: The plan in use.
     planned: Planned
-    runner: Runner | None = None
-    snapshot: Snapshot | None = None
+    #: By the id of a `Planned`, and the pool.
+    runners: dict[tuple[int, Pool], Runner] = field(default_factory=dict, kw_only=True)
+    snapshot: Snapshot | None = field(default=None, kw_only=True)
+    #: Other states of the model that gave the same program.
+    guards: list[tuple[Guard, Shape]] = field(default_factory=list, kw_only=True)
+
+    @property
+    def size(self) -> int:
+        return len(self.planned.program.calls)
 
     def is_valid(self) -> bool:
         """Whether the plan is what tracing would give now. If only the data of weights has moved, it is unbound."""
@@ -42,59 +58,99 @@ class Entry:
         if self.snapshot is None:
             if not self.trace.still_describes():
                 return False
-            self.snapshot = Snapshot([tensor for tensor, _ in self.trace.touched])
-        return self.trace.same_trainability() and self.trace.guard.holds()
+            self.snapshot = Snapshot(self.trace.tensors)
+        if not self.trace.same_trainability():
+            return False
+        if self.trace.guard.holds():
+            return True
+        holding = next((index for index, (guard, _) in enumerate(self.guards) if guard.holds()), None)
+        if holding is not None:
+            self.adopt(*self.guards.pop(holding))
+        return holding is not None
+
+    def adopt(self, guard: Guard, results: Shape) -> None:
+        self.guards = [(self.trace.guard, self.trace.results), *self.guards][: _MAX_GUARDS - 1]
+        self.trace.guard, self.trace.results = guard, results
 
     def unbind(self) -> None:
-        self.runner = self.snapshot = None
+        self.runners.clear()
+        self.snapshot = None
 
 
 E = TypeVar("E", bound=Entry)
+T = TypeVar("T", bound=Trace)
+R = TypeVar("R")
 
 
 class Session(Generic[E]):
     def __init__(self, budget: Budget, swap: SwapFolder | None, poison: bool) -> None:
         self.budget, self.swap, self._poison = budget, swap, poison
+        self.pools = Pools(self._forget_pool)
         self._entries: dict[Hashable, list[E]] = {}
-        self._pool: Pool | None = None
+        self._admissions: defaultdict[Hashable, Admission] = defaultdict(Admission)
         self._retraces = 0
 
-    def entry(self, key: Hashable, make: Callable[[], E]) -> E:
+    def admits(self, batch: Batch, mode: Hashable) -> bool:
+        """Whether the batch runs from a plan. Only a plan keeps a budget, so with one, every batch does."""
+        if self.budget is not None or self.swap is not None or self._admissions[mode].admits(batch.sizes):
+            return True
+        log.info("Running as plain PyTorch, because these shapes are rare so far: %s", batch.sizes)
+        return False
+
+    def entry(self, key: Hashable, trace: Callable[[], T], plan: Callable[[T], E], wrong: Collection[E] = ()) -> E:
+        """A valid entry other than those in `wrong`, made if there is none."""
         variants = self._entries[key] = self._entries.pop(key, [])
-        for entry in reversed(variants):
-            if entry.is_valid():
+        for entry in reversed(variants) if len(wrong) < _MAX_BRANCHES else ():
+            if entry not in wrong and entry.is_valid():
                 self._retraces = 0
                 return entry
         if variants:
-            self._report(variants[-1].trace.guard.changed() or "a weight's shape, type, device or requires_grad")
-        # Stale bindings hold the data that weights had before, and planning needs room of its own.
-        for other in self._all():
-            if self.budget is not None or (other.snapshot is not None and not other.snapshot.same_data()):
-                other.unbind()
-        if self.budget is not None:
-            self._pool = None
-        self._evict()
-        entry = make()
-        self._entries.setdefault(key, variants).append(entry)
+            changed = "a tensor value that the forward branches on" if wrong else variants[-1].trace.guard.changed()
+            self._report(changed or "a weight's shape, type, device or requires_grad")
+        self.make_room()
+        traced = trace()
+        for entry in variants:
+            if entry.trace.fingerprint == traced.fingerprint:
+                entry.adopt(traced.guard, traced.results)
+                break
+        else:
+            self._evict()
+            entry = plan(traced)
+            self._entries.setdefault(key, variants).append(entry)
+        del traced
         return_free_memory()
         return entry
 
-    def runner(self, entry: E) -> Runner:
-        plan, device = entry.planned.plan, entry.planned.program.device
-        spare = self._pool.nbytes - plan.arena_bytes if self._pool and self._pool.device == device else -1
-        if spare < 0 or (plan.budget is not None and plan.peak_bytes + spare > plan.budget):
-            for other in self._all():
-                other.runner = None
-            self._pool = None
-            if device.type == "cuda":
-                torch.cuda.empty_cache()
-            with torch.inference_mode():
-                self._pool = Pool(plan.arena_bytes, device)
-        if entry.runner is None:
-            assert self._pool is not None
-            entry.snapshot = Snapshot([tensor for tensor, _ in entry.trace.touched])
-            entry.runner = Runner(entry.planned, self._pool, self.swap, self._poison)
-        return entry.runner
+    def attempt(self, find: Callable[[Collection[E]], E], batch: Batch, run: Callable[[E], R]) -> R:
+        """Run an entry. If a value that it branches on comes out otherwise, undo the run and find another."""
+        wrong: list[E] = []
+        while (entry := find(wrong)).trace.branches:
+            rewind = Rewind(entry.trace, batch.tensors)
+            try:
+                return run(entry)
+            except OtherBranch:
+                rewind.restore()
+                if entry in wrong:  # Tracing this very batch gave it again, so rounding decides the branch.
+                    raise
+                wrong.append(entry)
+        return run(entry)
+
+    def make_room(self) -> None:
+        """Stale bindings hold the data that weights had before, and planning needs room of its own."""
+        for entry in self._all():
+            if entry.snapshot is not None and not entry.snapshot.same_data():
+                entry.unbind()
+        if self.budget is not None:
+            self.pools.drop_free()
+
+    def runner(self, entry: E, lease: Lease | None = None) -> Runner:
+        """The entry's plan, bound to a pool that nothing else is using. A lease keeps it so for as long as it lives."""
+        planned = entry.planned
+        pool = self.pools.take(planned.plan, planned.program.device, lease)
+        if (key := (id(planned), pool)) not in entry.runners:
+            entry.snapshot = Snapshot(entry.trace.tensors)
+            entry.runners[key] = Runner(planned, pool, self.swap, self._poison)
+        return entry.runners[key]
 
     def swappable(self, program: Program) -> set[Storage] | None:
         """The weights and optimizer state that go to the file. None if there is no swapping at all."""
@@ -122,13 +178,17 @@ class Session(Generic[E]):
     def _all(self) -> list[E]:
         return [entry for variants in self._entries.values() for entry in variants]
 
+    def _forget_pool(self, pool: Pool) -> None:
+        for entry in self._all():
+            entry.runners = {key: runner for key, runner in entry.runners.items() if key[1] is not pool}
+
     def _evict(self) -> None:
         # Under a budget, the allowance for the runtime has room for few plans.
         most = _MAX_CALLS if self.budget is None else _MAX_CALLS // 4
         while len(kept := self._all()) > 1:
-            if len(kept) < _MAX_PLANS and sum(len(entry.planned.program.calls) for entry in kept) < most:
+            if len(kept) < _MAX_PLANS and sum(entry.size for entry in kept) < most:
                 break
-            next(variants for variants in self._entries.values() if variants).pop(0)
+            next(variants for variants in self._entries.values() if variants).pop(0).unbind()
         self._entries = {key: variants for key, variants in self._entries.items() if variants}
 
     def _report(self, change: str) -> None:

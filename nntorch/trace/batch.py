@@ -3,12 +3,16 @@
 import copy
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-_VALUES = (type(None), bool, int, float, complex, str, bytes)
+_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+#: How many objects deep a tensor is looked for. A cache of keys and values for two stacks of layers takes three.
+_MAX_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,15 @@ class Shape:
 
         return tree_unflatten(map(filled, self.leaves), self.spec)
 
+    def kinds(self) -> frozenset[type]:
+        values = (leaf.blank if isinstance(leaf, _Record) else leaf for leaf in self.leaves)
+        return frozenset(type(v.value) for v in values if isinstance(v, _Value) and not isinstance(v.value, _VALUES))
+
     def objects(self) -> Iterator[Any]:
         """The leaves that may change without becoming other objects."""
         for leaf in self.leaves:
             if isinstance(leaf, _Record):
+                yield type(leaf.blank.value)
                 yield from leaf.attributes.objects()
             elif isinstance(leaf, _Value) and not isinstance(leaf.value, _VALUES):
                 yield leaf.value
@@ -64,9 +73,16 @@ class _Record:
     attributes: Shape
 
 
+def _holds_tensors(value: Any, depth: int) -> bool:
+    if not depth or callable(value) or isinstance(value, ModuleType) or not getattr(value, "__dict__", None):
+        return False
+    return any(isinstance(item, Tensor) or _holds_tensors(item, depth - 1) for item in tree_flatten(vars(value))[0])
+
+
 def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
     tensors: list[Tensor] = []
     slots: dict[int, _Slot] = {}
+    inside: set[int] = set()
 
     def leaf(value: Any) -> _Slot | _Value | _Record:
         if isinstance(value, Tensor):
@@ -76,11 +92,13 @@ def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
             return slots[id(value)]
         if isinstance(value, _VALUES):
             return _Value((type(value), repr(value)), value)
-        attributes = {} if callable(value) else getattr(value, "__dict__", {})
-        if any(isinstance(item, Tensor) for item in tree_flatten(attributes)[0]):
+        if id(value) not in inside and _holds_tensors(value, _MAX_DEPTH):
             blank = copy.copy(value)
-            vars(blank).update(dict.fromkeys(attributes))
-            return _Record(_Value(type(value), blank), shape(dict(attributes)))
+            vars(blank).update(dict.fromkeys(vars(value)))
+            inside.add(id(value))
+            attributes = shape(dict(vars(value)))
+            inside.remove(id(value))
+            return _Record(_Value(type(value), blank), attributes)
         return _Value(id(value), value)
 
     def shape(value: Any) -> Shape:
@@ -95,13 +113,16 @@ class Batch:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
-        nesting: Hashable = None
+        nesting: Shape | None = None
         self.tensors: Sequence[Tensor] = args
         # Distinct positional tensors are the common case, and tiny models cannot afford to take them apart.
         if kwargs or len({id(arg) for arg in args if isinstance(arg, Tensor)}) != len(args):
             self.tensors, nesting = take_apart((args, kwargs))
         metadata = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_conj()) for t in self.tensors]
         self.signature = (nesting, *metadata)
+        self.sizes = tuple(each[0] for each in metadata)
+        #: The types of the arguments that are neither tensors, plain values nor plain containers.
+        self.kinds = nesting.kinds() if nesting else frozenset()
 
     @property
     def shape(self) -> Shape:

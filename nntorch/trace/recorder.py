@@ -4,6 +4,7 @@ The model keeps its real weights. Each real tensor that reaches an op is replace
 tied weights and plain tensor attributes need no special care, and nothing real is read or written.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from nntorch.guards import unwatched, user_line
 from nntorch.guards.frames import refusal
+from nntorch.machine import machine_for
 from nntorch.ops import kernel_for
 from nntorch.ops.generic import flatten_results
 from nntorch.ops.in_place import restated
@@ -24,11 +26,18 @@ from nntorch.ops.pointwise import copy
 from nntorch.ops.table import aten
 from nntorch.program import Call, Ref, Storage
 from nntorch.trace import values
+from nntorch.trace.autograd import current_node
+from nntorch.trace.corrections import corrected, without_unread
 from nntorch.trace.schema import named_arguments, returns_nothing, written_names
 from nntorch.trace.scopes import Scopes
 from planner.records import Role
 
 _DEVICE = torch.ops.prim.device.default
+_recording_threads: set[int] = set()
+
+
+def is_recording() -> bool:
+    return threading.get_ident() in _recording_threads
 
 
 def _identity(tensor: Tensor) -> int:
@@ -48,6 +57,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.device, self.has_values = device, has_values
         self.calls: list[Call] = []
+        #: The autograd node of each call in a segment after the first.
+        self.nodes: dict[Call, Any] = {}
         self.scopes = Scopes(self.ref)
         #: The user's tensors that the step touches, by id, each with its twin.
         self.twins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -63,10 +74,12 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         # Autocast caches the casts of weights, and neither real nor fake ones may cross this boundary.
         torch.clear_autocast_cache()
+        _recording_threads.add(threading.get_ident())
         try:
             with self._fake_mode, self, _Escapes(self), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
+            _recording_threads.discard(threading.get_ident())
             torch.clear_autocast_cache()
         if self._refused is not None:  # The model caught it, and took a path that plain PyTorch would not.
             raise self._refused
@@ -75,6 +88,25 @@ class Recorder(TorchDispatchMode):
         self._refused = refusal(user_line(), f"the step {what}.", remedy)
         raise self._refused
 
+    def emit(self, call: Call) -> None:
+        self.calls.append(call)
+        if call.origin.segment:
+            self.nodes[call] = current_node()
+
+    def rewind(self, count: int) -> None:
+        """Forget all but the first calls, and the names of what the others made."""
+        forgotten = {ref.storage for call in self.calls[count:] for ref in call.results}
+        del self.calls[count:]
+        self.scopes.names = {name: ref for name, ref in self.scopes.names.items() if ref.storage not in forgotten}
+
+    @unwatched
+    def seed(self, output: Tensor) -> Tensor:
+        """A fake tensor that stands for the gradient of an output."""
+        ref = self.ref(output).like()
+        small = ref.nbytes <= machine_for(ref.device).staged_bytes
+        ref.storage.role, ref.storage.late = "input" if small else "gradient", True
+        return self._window(self._base(ref.storage), ref)
+
     def placeholder(self, like: Tensor, role: Role) -> Tensor:
         """A fake tensor that stands for one which the caller supplies at every step."""
         self._check_plain(like)
@@ -82,7 +114,7 @@ class Recorder(TorchDispatchMode):
         device = self.device if like.is_meta else like.device
         storage = Storage(extent * like.element_size() if like.numel() else 0, device, role, late=True)
         self.batch[storage] = like
-        return self._window(self._base(storage), like, 0)
+        return self._window(self._base(storage), Ref.of(like, storage)._replace(offset=0))
 
     def twin(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
@@ -94,7 +126,8 @@ class Recorder(TorchDispatchMode):
                 device = self.device if tensor.is_meta else tensor.device
                 storage = Storage(tensor.untyped_storage().nbytes(), device, role, tensor)
                 self._twin_bases[_identity(tensor)] = self._base(storage)
-            twin = self._window(self._twin_bases[_identity(tensor)], tensor, int(tensor.storage_offset()))
+            base = self._twin_bases[_identity(tensor)]
+            twin = self._window(base, Ref.of(tensor, self._storages[_identity(base)][0]))
             self.twins[id(tensor)] = tensor, twin
         return self.twins[id(tensor)][1]
 
@@ -119,13 +152,13 @@ class Recorder(TorchDispatchMode):
         self._storages[_identity(base)] = storage, base
         return base
 
-    def _window(self, base: Tensor, like: Tensor, offset: int) -> Tensor:
+    def _window(self, base: Tensor, ref: Ref) -> Tensor:
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-            meta = torch.empty(0, dtype=like.dtype, device="meta")
-            meta.set_(base.untyped_storage(), offset, like.shape, like.stride())
-            torch._C._set_conj(meta, like.is_conj())
-            torch._C._set_neg(meta, like.is_neg())
-            return FakeTensor(self._fake_mode, meta, self._storages[_identity(base)][0].device)
+            meta = torch.empty(0, dtype=ref.dtype, device="meta")
+            meta.set_(base.untyped_storage(), ref.offset, ref.shape, ref.strides)
+            torch._C._set_conj(meta, ref.conj)
+            torch._C._set_neg(meta, ref.neg)
+            return FakeTensor(self._fake_mode, meta, ref.device)
 
     @unwatched
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -146,8 +179,9 @@ class Recorder(TorchDispatchMode):
         if op is aten.equal.default:
             with self:
                 return fakes[0].shape == fakes[1].shape and bool((fakes[0] == fakes[1]).all())
-        result = self._run(op, fakes, keywords)
-        self._record(op, named_arguments(op, fakes, keywords), result)
+        named = named_arguments(op, fakes, keywords)
+        result = corrected(op, named, self._run(op, fakes, keywords))
+        self._record(op, without_unread(op, named), result)
         # An in-place op returns its argument, which for a weight or a buffer is the real tensor.
         return args[0] if fakes and result is fakes[0] and written_names(op) else result
 
@@ -164,8 +198,8 @@ class Recorder(TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Tensor:
         """`torch.tensor(...)` makes a new tensor at every call, which the forward is free to change."""
         storage = Storage(tensor.untyped_storage().nbytes(), tensor.device)
-        fake = self._window(self._base(storage), tensor, int(tensor.storage_offset()))
-        self.calls.append(Call(copy, {"source": Ref.constant(tensor)}, (self.ref(fake),), self.scopes.origin()))
+        fake = self._window(self._base(storage), Ref.of(tensor, storage))
+        self.emit(Call(copy, {"source": Ref.constant(tensor)}, (self.ref(fake),), self.scopes.origin()))
         return fake
 
     def _record(self, op: Any, fakes: dict[str, Any], result: Any) -> None:
@@ -178,7 +212,7 @@ class Recorder(TorchDispatchMode):
         target = args["self"] if written_names(op) == ("self",) else None
         if isinstance(target, Ref) and target.whole and not target.storage.external and (call := restated(op, args)):
             self._storages[_identity(fakes["self"])] = Storage(target.storage.nbytes, target.device), fakes["self"]
-            self.calls.append(Call(*call, (self.ref(fakes["self"]),), self.scopes.origin()))
+            self.emit(Call(*call, (self.ref(fakes["self"]),), self.scopes.origin()))
             return
         kernel, outs = kernel_for(op), []
         for position, (tensor, new) in enumerate(zip(results, fresh, strict=True)):
@@ -187,7 +221,7 @@ class Recorder(TorchDispatchMode):
                 self._storages[_identity(tensor)] = storage, tensor
             ref = self.ref(tensor) if tensor is not None and new else None
             outs.append(None if ref in outs else ref)
-        self.calls.append(Call(kernel, args, tuple(outs), self.scopes.origin()))
+        self.emit(Call(kernel, args, tuple(outs), self.scopes.origin()))
 
     def _is_new(self, tensor: Tensor) -> bool:
         self._check_plain(tensor)
@@ -205,7 +239,7 @@ class _Escapes(TorchFunctionMode):
     """Catches the ways to reach a tensor's contents that no ATen op reports."""
 
     _READS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__})
-    _WRITES = (Tensor.data.__set__, Tensor.grad.__set__)  # type: ignore[attr-defined]
+    _WRITES = (Tensor.data.__set__, Tensor.grad.__set__)  # type: ignore[attr-defined, union-attr]
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

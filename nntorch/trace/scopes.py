@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from nntorch.guards import unwatched, user_line
 from nntorch.program import Origin, Ref
+from nntorch.trace.autograd import current_node
 from planner.records import GRAD
 
 #: The node of the model's own forward, and of whatever runs outside any module.
@@ -29,12 +30,13 @@ class Scopes:
         #: By the sequence number of an autograd node, so that a backward op gets the origin of its forward.
         self._forward: dict[int, Origin] = {}
         self._backward = False
+        self.segment = 0
 
     def origin(self) -> Origin:
         if self._backward:
-            node = torch._C._current_autograd_node()
+            node = current_node()
             forward = self._forward.get(node._sequence_nr() if node else -1, Origin(OUTSIDE))
-            return forward._replace(phase="calc_derivative")
+            return forward._replace(phase="calc_derivative", segment=self.segment)
         return self.note()
 
     def note(self) -> Origin:
@@ -43,12 +45,19 @@ class Scopes:
         return origin
 
     @contextmanager
-    def backward(self) -> Iterator[None]:
-        self._backward = True
+    def backward(self, segment: int) -> Iterator[None]:
+        self._backward, self.segment = True, segment
         try:
             yield
         finally:
             self._backward = False
+
+    def as_root(self, forward: Callable[[], Any]) -> Any:
+        """Run the model's own `forward` method, which no module hook reports."""
+        self._stack.append(ROOT)
+        output = forward()
+        unwatched(self._name_outputs)(self._stack.pop(), output)
+        return output
 
     @contextmanager
     def following(self, paths: Mapping[int, str]) -> Iterator[None]:

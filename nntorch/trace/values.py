@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from nntorch.errors import TraceError
 from nntorch.guards.frames import refusal
 from nntorch.ops.table import Thunks, kernel
 from nntorch.program import Call, Ref, Storage
@@ -21,12 +22,16 @@ if TYPE_CHECKING:
 _REMEDY = "Compute both sides and choose with torch.where, or return the tensor beside the loss and read it there."
 
 
+class OtherBranch(TraceError):
+    """A value differs from the one that the plan was made for."""
+
+
 @kernel(effect=True)
 def expect(value: Tensor, expected: Any, source: str) -> Thunks:
     def run() -> None:
         if (found := value.tolist()) != expected:
             what = f"branches on a tensor value that was {expected} when planned and is now {found}; no weight changed"
-            raise refusal(source, f"the step {what}.", _REMEDY)
+            raise OtherBranch(*refusal(source, f"the step {what}.", _REMEDY).args)
 
     yield run
 
@@ -43,6 +48,8 @@ def read(recorder: "Recorder", ref: Ref, as_list: bool = False) -> Any:
         recorder.refuse("branches on a random draw", _REMEDY)
     if any(ref.storage in varying and not ref.dtype.is_floating_point for call in cone for ref in call.mutated):
         recorder.refuse("reads a counter that changes at every step", _REMEDY)
+    if any(storage.late and storage not in recorder.batch for storage in varying):
+        recorder.refuse("branches on the value of a gradient", "Choose with torch.where, or do it after the backward.")
     if varying and not recorder.has_values:
         recorder.refuse("branches on a tensor value, and tensors on the meta device have none", _REMEDY)
     with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -51,7 +58,7 @@ def read(recorder: "Recorder", ref: Ref, as_list: bool = False) -> Any:
         answer = value if as_list else found.item()
     if varying:
         origin = recorder.scopes.origin()
-        recorder.calls.append(Call(expect, {"value": ref, "expected": value, "source": origin.source}, (), origin))
+        recorder.emit(Call(expect, {"value": ref, "expected": value, "source": origin.source}, (), origin))
     return answer
 
 

@@ -1,0 +1,156 @@
+"""What a compiled model does when it is called: find the plan, run its forward, and leave a node for autograd."""
+
+import os
+import threading
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nntorch.budget import Budget, Planned, plan_program
+from nntorch.compiled.invocation import Invocation
+from nntorch.compiled.programs import Handover, segments
+from nntorch.errors import TraceError
+from nntorch.program import Ref, Storage
+from nntorch.runtime.pools import Lease
+from nntorch.runtime.process import return_free_memory
+from nntorch.runtime.runner import Runner
+from nntorch.runtime.session import Entry, Session
+from nntorch.runtime.swap import SwapFolder
+from nntorch.trace import autograd
+from nntorch.trace.batch import Batch
+from nntorch.trace.forward import BACKWARD, ForwardTrace, trace_forward
+from nntorch.trace.recorder import is_recording
+from planner import Plan
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The plan for one set of outputs that get a gradient."""
+
+    used: int
+    planned: Planned
+    results: list[Ref]
+    handovers: list[Handover]
+    #: What its backward reads, recomputation included.
+    rereads: frozenset[Storage]
+    #: What a forward holds besides its arena.
+    nbytes: int
+
+
+@dataclass(eq=False)
+class Forward(Entry):
+    trace: ForwardTrace
+    variants: dict[int, Variant] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return len(self.trace.program.calls) + sum(len(each.planned.program.calls) for each in self.variants.values())
+
+
+class Engine:
+    def __init__(self, model: nn.Module, budget: Budget, swap_dir: str | os.PathLike[str] | None, poison: bool) -> None:
+        self.model, self.options = model, {"budget": budget, "swap_dir": swap_dir, "poison": poison}
+        #: The plan that ran last.
+        self.plan: Plan | None = None
+        self.session: Session[Forward] = Session(budget, None if swap_dir is None else SwapFolder(swap_dir), poison)
+        self.lock = threading.RLock()
+        #: The outputs that got a gradient last time, by train mode and the positions of those that can get one.
+        self._used: dict[Hashable, int] = {}
+        #: Once gradients exist, they take memory during validation too.
+        self._gradient_bytes = 0
+        #: The types of arguments, such as caches, that the forward was found to change.
+        self._stateful: set[frozenset[type]] = set()
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_recording():  # It is part of a larger model, which gets the plan.
+            return self.model.forward(*args, **kwargs)
+        if autograd.is_transformed():
+            raise TraceError(
+                "A plan has no rules for torch.func transforms or forward-mode derivatives. Apply them to the model "
+                "that was given to nntorch.compile, which shares the weights."
+            )
+        batch, differentiating = Batch(args, kwargs), torch.is_grad_enabled()
+        if (not differentiating and batch.kinds in self._stateful) or not self.session.admits(
+            batch, (differentiating, self.model.training)
+        ):
+            return self._plain(batch)
+        try:
+            return self._planned(batch, differentiating)
+        except TraceError:
+            # Generating text calls the model with a cache that grows, which no plan could follow.
+            if differentiating or not batch.kinds or self.session.budget is not None:
+                raise
+            self._stateful.add(batch.kinds)
+        return self._plain(batch)
+
+    def _plain(self, batch: Batch) -> Any:
+        return self.model.forward(*batch.args, **batch.kwargs)
+
+    def _planned(self, batch: Batch, differentiating: bool) -> Any:
+        key = batch.signature, differentiating, 0 if differentiating and self.model.training else self._gradient_bytes
+
+        def find(wrong: Collection[Forward]) -> Forward:
+            if not torch.is_inference_mode_enabled():
+                return self.session.entry(key, lambda: trace_forward(self.model, batch), self._new_entry, wrong)
+            # Inference mode hides how torch's ops are made of simpler ones, so it shares the plan of no_grad.
+            with torch.inference_mode(False), torch.no_grad():
+                return find(wrong)
+
+        with self.lock:
+            return self.session.attempt(find, batch, lambda entry: self._run(entry, batch))
+
+    def _new_entry(self, trace: ForwardTrace) -> Forward:
+        variant = self._variant(trace, self.expected(trace))
+        return Forward(trace, variant.planned, {variant.used: variant})
+
+    def expected(self, trace: ForwardTrace) -> int:
+        """The outputs that are likely to get a gradient. A wrong guess costs one more forward."""
+        if not trace.seeds:
+            return 0
+        used = self._used.get((self.model.training, *trace.differentiable))
+        if used is None:
+            scalars = sum(1 << position for position, seed in enumerate(trace.seeds) if not seed.ndim)
+            used = (scalars or 1) if self.model.training else 0
+        return used & ~sum(trace.failures)
+
+    def remember(self, trace: ForwardTrace, training: bool, used: int) -> None:
+        self._used[training, *trace.differentiable] = used
+
+    def _variant(self, trace: ForwardTrace, used: int) -> Variant:
+        made = segments(trace, used)
+        gradients = sum(each.ref.nbytes for each in made.handovers if isinstance(trace.owners[each.owner], Tensor))
+        self._gradient_bytes = max(self._gradient_bytes, gradients)
+        held = trace.held(self.model)
+        if self._gradient_bytes > gradients:
+            held["model:other_gradients"] = "gradient", self._gradient_bytes - gradients
+        swapped = self.session.swappable(made.program)
+        planned = plan_program(made.program, self.session.budget, eager=made.eager, held=held, swapped=swapped)
+        names = {name for step in planned.plan.steps if step.segment == BACKWARD for name in step.reads}
+        rereads = frozenset(storage for storage, name in planned.names.items() if storage.external and name in names)
+        nbytes = sum(s.nbytes for s in (*(ref.storage for ref in (*trace.inputs, *made.results)), *trace.mutated))
+        return Variant(used, planned, made.results, made.handovers, rereads, nbytes)
+
+    def bind(self, entry: Forward, used: int) -> tuple[Variant, Runner, Lease | None]:
+        if used not in entry.variants:
+            self.session.make_room()
+            entry.variants[used] = self._variant(entry.trace, used)
+            return_free_memory()
+        variant = entry.variants[used]
+        entry.planned, self.plan = variant.planned, variant.planned.plan
+        if not entry.runners and any(tensor.is_meta for tensor in entry.trace.tensors):
+            raise TraceError("The model is on the meta device, so it has no weights to run with. Load them first.")
+        if variant.planned.swapped:
+            self.session.swap_out({storage: storage.tensor for storage in variant.planned.swapped})
+        lease = Lease(variant.nbytes) if used else None
+        return variant, self.session.runner(entry, lease), lease
+
+    def _run(self, entry: Forward, batch: Batch) -> Any:
+        trace, inputs = entry.trace, batch.tensors
+        computed = Invocation(self, entry, inputs).start()
+        trace.guard.commit()
+        outputs = iter(computed)
+        tensors = [next(outputs) if p is None else inputs[p] if isinstance(p, int) else p for p in trace.passed]
+        return trace.results.fill(tensors)

@@ -1,0 +1,72 @@
+"""What nntorch needs to know of autograd and has no public way to ask."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_version = attrgetter("_version")
+
+
+def has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Hooks on the user's tensors run on the real gradients at every step, so they must not see fake ones."""
+    real = (weight for weight in weights if not isinstance(weight, torch._subclasses.FakeTensor))
+    hooked = [(weight._backward_hooks, dict(weight._backward_hooks)) for weight in real if weight._backward_hooks]
+    for hooks, _ in hooked:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, saved in hooked:
+            hooks.update(saved)
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Counts that go up when a tensor is written in place. Tensors made under inference mode have none."""
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def current_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward was given `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def accumulates(node: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of the leaf that has this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch.autograd.grad is going to return that gradient.
+        return False
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def reaching(outputs: Sequence[Tensor]) -> dict[Any, int]:
+    """For each node of the graph, the outputs whose gradients pass through it, as a set of bits."""
+    reach: dict[Any, int] = {}
+    for position, output in enumerate(outputs):
+        stack = [output.grad_fn]
+        while stack:
+            if (node := stack.pop()) is not None and not reach.get(node, 0) >> position & 1:
+                reach[node] = reach.get(node, 0) | 1 << position
+                stack += (following for following, _ in node.next_functions)
+    return reach
