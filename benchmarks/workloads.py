@@ -66,11 +66,11 @@ def _on_images(net: nn.Module, shape: tuple[int, int, int, int], classes: int) -
     return WithCrossEntropy(net), (torch.randn(shape), torch.randint(classes, shape[:1]))
 
 
-def _on_text(net: nn.Module, **inputs: Tensor) -> Workload:
+def on_text(net: nn.Module, **inputs: Tensor) -> Workload:
     return ByKeyword(net, tuple(inputs)), tuple(inputs.values())
 
 
-def _transformer(head: str, kind: str, **config: Any) -> Any:
+def transformer(head: str, kind: str, **config: Any) -> Any:
     import transformers
 
     return getattr(transformers, f"AutoModelFor{head}").from_config(transformers.AutoConfig.for_model(kind, **config))
@@ -99,26 +99,26 @@ def lstm(*, vocabulary: int, width: int, batch: int, length: int) -> Workload:
 
 
 def decoder(kind: str, *, batch: int, length: int, **config: Any) -> Workload:
-    net = _transformer("CausalLM", kind, use_cache=False, **config)
+    net = transformer("CausalLM", kind, use_cache=False, **config)
     tokens = torch.randint(net.config.vocab_size, (batch, length))
-    return _on_text(net, input_ids=tokens, labels=tokens.clone())
+    return on_text(net, input_ids=tokens, labels=tokens.clone())
 
 
 def encoder(kind: str, *, batch: int, length: int, **config: Any) -> Workload:
     """Two-way classification of sequences that are padded by up to half their length."""
-    net = _transformer("SequenceClassification", kind, **config)
+    net = transformer("SequenceClassification", kind, **config)
     tokens = torch.randint(3, net.config.vocab_size, (batch, length))  # The lowest ids are special tokens.
     lengths = torch.randint(length // 2, length, (batch, 1))
     mask = torch.arange(length).lt(lengths).long()
-    return _on_text(net, input_ids=tokens, attention_mask=mask, labels=torch.randint(2, (batch,)))
+    return on_text(net, input_ids=tokens, attention_mask=mask, labels=torch.randint(2, (batch,)))
 
 
 def small_bart() -> Workload:
     config = {"vocab_size": 300, "d_model": 32}
     for stack in ("encoder", "decoder"):
         config |= {f"{stack}_layers": 2, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 64}
-    net = _transformer("Seq2SeqLM", "bart", **config)
-    return _on_text(net, input_ids=torch.randint(3, 300, (3, 12)), labels=torch.randint(3, 300, (3, 7)))
+    net = transformer("Seq2SeqLM", "bart", **config)
+    return on_text(net, input_ids=torch.randint(3, 300, (3, 12)), labels=torch.randint(3, 300, (3, 7)))
 
 
 _NARROW: dict[str, Any] = {
