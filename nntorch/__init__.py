@@ -5,7 +5,7 @@ from nntorch.compiled import compile
 from nntorch.errors import BudgetError, GraphError, TraceError
 from nntorch.fitting import largest_batch
 from nntorch.layers import Layer, Weight, register_layer
-from nntorch.network import LayerNode, Network, recurrent, scoped
+from nntorch.network import Incremental, LayerNode, Network, recurrent, scoped
 from nntorch.nntrainer import load_bin, load_ini, save_bin, save_ini
 from nntorch.profiling import profile
 from nntorch.step import TrainStep
@@ -13,6 +13,7 @@ from nntorch.step import TrainStep
 __all__ = [
     "BudgetError",
     "GraphError",
+    "Incremental",
     "Layer",
     "LayerNode",
     "Network",

@@ -1,5 +1,6 @@
 """`nntorch train`: train an nntrainer INI model on .dat files."""
 
+import importlib
 from pathlib import Path
 from typing import Annotated
 
@@ -39,6 +40,7 @@ def train(
 ) -> None:
     """Train a model, writing a checkpoint after each epoch. The same command again resumes from it."""
     with options.failing(), refusing(FloatingPointError, BudgetError):
+        importlib.import_module("torch._dynamo")  # Every optimizer loads it, and it is not training's memory.
         libraries = resident_bytes()
         torch.manual_seed(seed)
         files = {name: path for name, path in (("train_set", data), ("valid_set", valid), ("test_set", test)) if path}
@@ -49,10 +51,10 @@ def train(
             raise ValueError("--holdout and --valid both name the validation data; give one.")
         whole = (Samples(loaded.train_set, range(len(loaded.train_set))), _all_of(loaded.valid_set))
         samples, tested = hold_out(loaded.train_set, holdout, seed) if holdout else whole, _all_of(loaded.test_set)
-        step = loaded.train_step(budget, swap_dir)
-        run = Training(loaded, step, *samples, checkpoint or Path(f"{model.stem}.safetensors"), seed)
-        if run.trains_weights:
-            peak = step.plan_for(*loaded.network.example_batch()).peak_bytes
+        checkpoint = checkpoint or Path(f"{model.stem}.safetensors")
+        run = Training(loaded, *samples, checkpoint=checkpoint, seed=seed, budget=budget, swap_dir=swap_dir)
+        if run.plan is not None:
+            peak = run.plan.peak_bytes
             typer.echo(f"Planned peak {size(peak)}; Python and its libraries hold another {size(libraries)}.")
         _start(run, weights or [], resume)
         _run_epochs(run, loaded.epochs if epochs is None else epochs, save_every)

@@ -56,6 +56,10 @@ def probe(node: NodeSpec, inputs: tuple[Tensor, ...], batch: int) -> Signature:
     for y in outputs:
         if not 0 < y.shape[1:].numel() <= MAX_ELEMENTS:
             raise ValueError(f"its output would be {describe(y)}, and a sample has 1 to {MAX_ELEMENTS:,} elements")
+    if isinstance(layer, Loss) and len(inputs) == 2:
+        needed = outputs[0].shape
+        if inputs[1].shape != needed and not (layer.takes_indices and inputs[1].shape == needed[:-1]):
+            raise ValueError(f"the second is its label, which needs the output's shape {describe(outputs[0])}")
     # Layers are probed in one floating type, whatever a cast before them gives.
     return Signature(
         inputs, declared, tuple(y.to(torch.get_default_dtype()) if y.is_floating_point() else y for y in outputs)

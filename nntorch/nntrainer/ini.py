@@ -102,14 +102,16 @@ class IniModel:
     def epochs(self) -> int:
         return self.settings.epochs
 
+    def swap_dir(self, given: PathLike | None = None) -> PathLike | None:
+        return given or (self.settings.fsu_path if self.settings.fsu else None)
+
     def train_step(self, budget: int | str | None = None, swap_dir: PathLike | None = None) -> TrainStep:
         """A step with the file's `budget` and `fsu`, unless they are given. `fsu` alone means the least memory."""
         if self.optimizer is None or not self.network.wiring.losses:
             raise IniError("Training needs an [optimizer] section, and a loss in [model] or a loss layer.")
-        settings = self.settings
-        budget = budget or settings.budget or ("min" if settings.fsu else None)
-        swap_dir = swap_dir or (settings.fsu_path if settings.fsu else None)
-        return TrainStep(self.network, self.optimizer, budget=budget, swap_dir=swap_dir)
+        if budget is None:
+            budget = self.settings.budget or ("min" if self.settings.fsu else None)
+        return TrainStep(self.network, self.optimizer, budget=budget, swap_dir=self.swap_dir(swap_dir))
 
 
 def _typed(section: Section, types: Mapping[str, type[T]], default: str | None = None) -> tuple[str, T]:

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nntorch.checkpoint import CheckpointError, load_checkpoint, read_progress, save_checkpoint
+from nntorch.compiled import compile
 from nntorch.layers.losses import CrossSigmoid
 from nntorch.network import Network
 from nntorch.network.build import typical_tensor
@@ -74,6 +75,12 @@ class _Scored(nn.Module):
         return loss, right.float().mean()
 
 
+def _release(planned: Any) -> None:
+    """Give back the arena, and keep the plans."""
+    session = planned._session if isinstance(planned, TrainStep) else planned._nntorch_engine.session
+    session.pools.drop_free()
+
+
 def hold_out(file: DatFile, share: float, seed: int) -> tuple[Samples, Samples]:
     """The samples to train on, and a random `share` of them kept apart for validation."""
     order, kept = np.random.default_rng(seed).permutation(len(file)), max(1, round(share * len(file)))
@@ -84,9 +91,18 @@ class Training:
     """One run. Each epoch's order depends only on the seed and the epoch's number."""
 
     def __init__(
-        self, model: IniModel, step: TrainStep, train: Samples, valid: Samples | None, checkpoint: Path, seed: int
+        self,
+        model: IniModel,
+        train: Samples,
+        valid: Samples | None,
+        *,
+        checkpoint: Path,
+        seed: int = 0,
+        budget: int | str | None = None,
+        swap_dir: Path | None = None,
     ) -> None:
-        self.model, self.step, self.train, self.valid = model, step, train, valid
+        self.model, self.train, self.valid = model, train, valid
+        self.step = model.train_step(budget, swap_dir)
         self.checkpoint, self.seed = checkpoint, seed
         self.progress = Progress()
         self.steps_per_epoch = len(train.indices) // model.batch_size
@@ -101,7 +117,12 @@ class Training:
         #: If not, as with centroid_knn on frozen layers, the forward pass is the whole step.
         self.trains_weights = any(weight.requires_grad for weight in model.network.parameters())
         self._device = typical_tensor(model.network).device
-        self._scored = _Scored(model.network)
+        self.plan = self.step.plan_for(*model.network.example_batch()) if self.trains_weights else None
+        # Validation takes the place of the training arena, but the optimizer's state stays.
+        limit = self.step.budget
+        if isinstance(limit, int) and self.plan is not None:
+            limit -= self.plan.parts.get("optimizer_state", 0)
+        self._scored = compile(_Scored(model.network), budget=limit, swap_dir=model.swap_dir(swap_dir))
         self._saved_at = time.monotonic()
 
     @property
@@ -139,8 +160,10 @@ class Training:
     def evaluate(self, samples: Samples) -> Score:
         """The means over whole batches."""
         self._scored.eval()
+        _release(self.step)
         batches = self._batches(samples, samples.indices, min(self.model.batch_size, len(samples.indices)))
         loss, *accuracy = np.mean([[float(value) for value in self._scored(*batch)] for batch in batches], 0).tolist()
+        _release(self._scored)
         return Score(loss, accuracy[0] if accuracy else None)
 
     def steps(self, save_every: float) -> Iterator[float]:

@@ -84,7 +84,7 @@ def test_its_gradients_match_finite_differences(name, example):
 
 
 @every_example
-def test_it_trains_from_a_plan_as_it_does_plainly(name, example):
+def test_it_trains_and_infers_from_a_plan_as_it_does_plainly(name, example):
     net, batch = build(name, example)
     planned, batch = Scaled(net).double(), doubled(batch)
     plain = copy.deepcopy(planned)
@@ -99,6 +99,8 @@ def test_it_trains_from_a_plan_as_it_does_plainly(name, example):
         torch.manual_seed(seed)
         torch.testing.assert_close(step(*batch), expected)
     torch.testing.assert_close(planned.state_dict(), plain.state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(nntorch.compile(planned.eval(), poison=True)(*batch), plain.eval()(*batch))
 
 
 @every_example

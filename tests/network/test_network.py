@@ -173,6 +173,7 @@ MISTAKES = {
     r"'b'.*'a'.*\(3, 4\).*\(4, 4\)": lambda: [dense("a"), dense("b", 3, shared_from="a")],
     "'a' -> 'b' -> 'a' share": lambda: [dense("a", shared_from="b"), dense("b", shared_from="a")],
     "'a'.*reads the loss 'l'": lambda: [LayerNode("mse", name="l"), dense("a")],
+    "'l'.*its label": lambda: [dense("a", 1), LayerNode("mse", name="l", input_layers=["x", "a"])],
     "'p'.*4 outputs": lambda: [LayerNode("split", name="p", axis=1, activation="relu")],
     r"'a'.*input_shape \(5,\)": lambda: [dense("a", input_layers="x", input_shape=(5,))],
     "'y'.*needs input_shape": lambda: [LayerNode("input", name="y")],

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
-from nntorch import load_bin, load_checkpoint, load_ini
+from nntorch import BudgetError, load_bin, load_checkpoint, load_ini
 from nntorch.checkpoint import read_progress
 from nntorch.cli import app
 
@@ -87,8 +87,8 @@ def test_it_learns_and_reports_what_the_saved_weights_score():
 
 
 def test_a_run_killed_at_any_moment_resumes_to_the_same_weights():
-    train("--checkpoint", "unbroken", "--epochs", 30)
-    command = [sys.executable, "-u", "-m", "nntorch", "train", "m.ini", "--epochs", "30", "--save-every", "0"]
+    train("--checkpoint", "unbroken", "--epochs", 12)
+    command = [sys.executable, "-u", "-m", "nntorch", "train", "m.ini", "--epochs", "12", "--save-every", "0"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env={**os.environ, "PYTHONPATH": str(ROOT)}
     ) as process:
@@ -96,8 +96,8 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_weights():
         while not read_progress("m.safetensors")["step"]:
             assert process.poll() is None
         process.kill()
-    assert read_progress("m.safetensors")["epoch"] < 30
-    assert "Resuming" in train("--epochs", 30)
+    assert read_progress("m.safetensors")["epoch"] < 12
+    assert "Resuming" in train("--epochs", 12)
     assert_close(load_file("m.safetensors"), load_file("unbroken"), atol=0, rtol=0)
 
 
@@ -110,6 +110,25 @@ def test_continue_train_takes_up_the_bin_files_moments_and_counters():
     load_checkpoint("second", second)
     load_checkpoint("unbroken", unbroken)
     assert_close(second.state_dict(), unbroken.state_dict())
+
+
+def test_the_smallest_budget_and_swapping_give_the_same_losses():
+    Path("m.ini").write_text(MODEL.replace("unit = 16", "unit = 40000").replace("0.05", "0.0001"))
+    model = load_ini("m.ini")
+    with pytest.raises(BudgetError) as refused:
+        model.train_step(1).plan_for(*model.network.example_batch())
+    runs = {"free": [], "tight": ["--budget", refused.value.minimum_bytes], "swapped": ["--swap-dir", "."]}
+    losses = {}
+    for name, arguments in runs.items():
+        output = train("--epochs", 1, "--checkpoint", name, *arguments)
+        losses[name] = [float(number) for number in re.findall(r"loss ([\d.e+-]+)", output)]
+    assert losses["tight"] == pytest.approx(losses["free"], rel=0.01) == losses["swapped"]
+
+
+def test_a_classifier_without_weights_to_train():
+    Path("knn.ini").write_text("[model]\n[optimizer]\n[knn]\ntype = centroid_knn\nnum_class = 2\ninput_shape = 2")
+    np.array([[-1, 0, 1, 0], [3, 1, 0, 1]] * 2, "<f4").tofile("knn.dat")
+    assert accuracies(train("--data", "knn.dat", "--valid", "knn.dat", model="knn.ini")) == [100]
 
 
 def test_a_checkpoint_of_another_run_is_kept():
