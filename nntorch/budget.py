@@ -11,6 +11,7 @@ import humanfriendly
 from nntorch.errors import BudgetError
 from nntorch.machine import MIB, machine_for
 from nntorch.program import Program, Storage
+from nntorch.runtime.allowance import Allowance
 from nntorch.runtime.describe import Catalogue, describe
 from nntorch.runtime.outline import outline
 from nntorch.runtime.process import resident_bytes
@@ -73,10 +74,10 @@ def plan_program(
         units.update(by_name)
         return made
 
-    staged = sum(s.nbytes for s in catalogue.names if s.role == "input" and s.nbytes <= machine.staged_bytes)
+    allowance = Allowance(program, catalogue.names)
     search = Search(
         [partial(graph, level) for level in tiler.levels],
-        runtime_bytes=machine.runtime_bytes + machine.call_bytes * len(program.calls) + staged,
+        runtime_bytes=lambda steps: allowance(steps, units),
         swap_bandwidth=None if swapped is None else _SWAP_BANDWIDTH,
     )
     nearly_fastest = _NEARLY_FASTEST * search.fastest_seconds

@@ -23,10 +23,6 @@ class Machine:
     smallest_bytes: int
     #: A batch up to this size is copied to a fixed place, which is quicker than binding its readers at every step.
     staged_bytes: int
-    #: What the libraries hold once they have run: code, workspaces and caches.
-    runtime_bytes: int
-    #: What a traced and bound call holds.
-    call_bytes: int
 
     def eager_seconds(self, traced: Program, rewritten: Program, state_bytes: int) -> float:
         """What plain PyTorch would take: every result is newly allocated, and an update is many passes."""
@@ -49,8 +45,6 @@ CPU = Machine(
     tile_bytes=2 * MIB,
     smallest_bytes=256 * KIB,
     staged_bytes=256 * KIB,
-    runtime_bytes=56 * MIB,
-    call_bytes=6 * KIB,
 )
 GPU = Machine(
     flops=30e12,
@@ -61,8 +55,6 @@ GPU = Machine(
     tile_bytes=16 * MIB,
     smallest_bytes=1 * MIB,
     staged_bytes=32 * MIB,
-    runtime_bytes=96 * MIB,
-    call_bytes=0,
 )
 
 

@@ -24,7 +24,7 @@ from nntorch.trace.batch import Batch, take_apart
 from nntorch.trace.step import step_forward, step_results, trace_step
 from nntorch.trace.tracing import Trace
 from nntorch.updates import deferred
-from nntorch.updates.fused import Updates, find_rule, structure, with_updates
+from nntorch.updates.fused import Updates, find_rule, fits_rule, structure, update_from_grads, with_updates
 from nntorch.updates.rules import Rule
 from planner import Plan
 
@@ -123,20 +123,19 @@ class TrainStep:
         held["results"] = "activation", sum(ref.nbytes for ref in program.outputs)
 
         updates, totals = None, list[Ref]()
-        plain = self.accumulate == 1 and not hooked and self.scaler is None and len(weights) == len(owners)
-        if (
-            rule
-            and plain
-            and all(ref.dense and ref.dtype in rule.dtypes and ref.device == program.device for ref in owners)
-        ):
+        plain = self.accumulate == 1 and not hooked and len(weights) == len(owners)
+        fused = fits_rule(rule, owners[: len(weights)], program.device) and self.scaler is None
+        if rule and fused and plain:
             updates = Updates(self.optimizer, rule, program.device)
             program = with_updates(
                 program, [*zip(weights, owners, gradients, strict=True)], updates, self.max_grad_norm
             )
         else:
             program, totals = deferred.with_totals(program, [*zip(owners, gradients, strict=True)], 1 / self.accumulate)
-            held["optimizer:state"] = "optimizer_state", deferred.state_bytes(self.optimizer, rule, weights)
-            held["optimizer:scratch"] = "scratch", deferred.step_scratch_bytes(self.optimizer, weights)
+            if not (fused and self._session.swap):
+                held["optimizer:state"] = "optimizer_state", deferred.state_bytes(self.optimizer, rule, weights)
+            if not fused:
+                held["optimizer:scratch"] = "scratch", deferred.step_scratch_bytes(self.optimizer, weights)
         session = self._session
         planned = plan_program(program, session.budget, eager=eager, held=held, swapped=session.swappable(program))
         return _Step(trace, planned, updates=updates, totals=totals)
@@ -153,11 +152,8 @@ class TrainStep:
         self.plan = entry.planned.plan
         if entry.updates is None:
             return self._step_deferred(partial(self._backward_planned, entry, runner, batch))
-        with DeferredInterrupt():
-            entry.updates.begin()
-            result = self._run(entry, runner, batch)
-            entry.updates.finish()
-        return result
+        with DeferredInterrupt(), entry.updates:
+            return self._run(entry, runner, batch)
 
     def _bound(self, entry: _Step) -> Runner:
         updates, swapped = entry.updates, entry.planned.swapped
@@ -180,7 +176,7 @@ class TrainStep:
     def _run(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
         try:
             runner.supply(entry.trace.inputs, batch.tensors)
-            runner.run(observer=self.observer)
+            runner.run(observer=self.observer, constants=entry.updates and entry.updates.constants)
             results = runner.read(entry.planned.program.outputs)
         finally:
             runner.forget()
@@ -237,6 +233,8 @@ class TrainStep:
                 if updates and scaler is not None:
                     scaler.step(optimizer)
                     scaler.update()
+                elif updates and (rule := find_rule(optimizer)):
+                    update_from_grads(optimizer, rule, self._session.swap_out if self._session.swap else None)
                 elif updates:
                     optimizer.step()
             self._accumulated = (self._accumulated + 1) % self.accumulate

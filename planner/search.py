@@ -75,11 +75,15 @@ class Search:
 
     Each graph comes from a function, and only one exists at a time, because the memory that planning takes counts
     against a budget too. The schedules that can be reached do not depend on the question that is asked, so a tighter
-    budget never gives a higher peak.
+    budget never gives a higher peak. `runtime_bytes` gives the allowance for steps of the graph that was made last.
     """
 
     def __init__(
-        self, graphs: Sequence[Callable[[], Graph]], *, runtime_bytes: int = 0, swap_bandwidth: float | None = None
+        self,
+        graphs: Sequence[Callable[[], Graph]],
+        *,
+        runtime_bytes: Callable[[Sequence[Op]], int] = lambda steps: 0,
+        swap_bandwidth: float | None = None,
     ) -> None:
         self._graphs, self._runtime_bytes, self._swap_bandwidth = graphs, runtime_bytes, swap_bandwidth
         self._ladders: list[_Ladder] = []
@@ -127,7 +131,7 @@ class Search:
         assert steps is not None
         plan = place(steps, graph.declared)
         check(plan, graph.declared)
-        return replace(plan, runtime_bytes=self._runtime_bytes, fastest_seconds=self.fastest_seconds)
+        return replace(plan, runtime_bytes=self._runtime_bytes(steps), fastest_seconds=self.fastest_seconds)
 
     def _open(self, index: int) -> _Open:
         if self._current is None or self._current.index != index:
@@ -143,7 +147,7 @@ class Search:
         return self._ladders[index]
 
     def _summary(self, index: int, limit: int | None, steps: Sequence[Op], arena: int) -> _Schedule:
-        working = arena + max((step.scratch for step in steps), default=0) + self._runtime_bytes
+        working = arena + max((step.scratch for step in steps), default=0) + self._runtime_bytes(steps)
         return _Schedule(index, limit, sum(step.cost for step in steps), working + self._open(index).held, working)
 
     def _descend(self, index: int) -> None:

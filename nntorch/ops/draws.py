@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nntorch.ops.pointwise import copy
-from nntorch.ops.table import Builder, Thunks, kernel, lowering
+from nntorch.ops.pointwise import ELEMENTWISE, copy
+from nntorch.ops.table import Builder, Thunks, aten, kernel, lowering
 from nntorch.program import Ref
 
 #: A mask of at least this many elements is kept as bits.
@@ -75,3 +75,30 @@ def _as_mask(build: Builder, out: Ref, **args: Any) -> bool:
         return False
     build.call(copy, out, source=through_bits(build, build.call(bernoulli, out.like(torch.bool), **args)))
     return True
+
+
+@kernel(random=lambda call: True, scratch=lambda call: call["x"].nbytes + call.out.nbytes)
+def dropout_mask(out: Tensor, x: Tensor, p: float) -> Thunks:
+    """The fused kernel that GPUs use draws in an order that depends on its input's layout, so only it can draw."""
+    yield lambda: out.copy_(torch.native_dropout(x, p, True)[1])
+
+
+@kernel(**ELEMENTWISE)
+def masked_scale(out: Tensor, x: Tensor, mask: Tensor, scale: float) -> Thunks:
+    yield partial(torch.mul, x, mask, out=out)
+    yield partial(out.mul_, scale)
+
+
+@lowering(aten.native_dropout.default)
+def _fused_dropout(build: Builder, out: Ref, mask: Ref, input: Ref, p: float, train: bool | None) -> bool:
+    """Apart from its draw, the output can be computed again."""
+    if train is False or not 0 < p < 1:
+        return False
+    kept = build.saved[mask] = through_bits(build, build.call(dropout_mask, mask, x=input, p=p))
+    build.call(masked_scale, out, x=input, mask=kept, scale=1 / (1 - p))
+    return True
+
+
+@lowering(aten.native_dropout_backward.default)
+def _fused_dropout_grad(build: Builder, out: Ref, grad_output: Ref, mask: Ref, scale: float) -> None:
+    build.call(masked_scale, out, x=grad_output, mask=build.saved.get(mask, mask), scale=scale)

@@ -64,7 +64,7 @@ def generic(op: Any, **facts: Any) -> Kernel:
     # An op that returns nothing and changes nothing is there to raise.
     effect = returns_nothing(op) and not written_names(op)
     base = Kernel(op_name(op), partial(run_and_copy, op), mutates=mutates, scratch=allocations, random=random)
-    return replace(base, **{"effect": effect} | facts)
+    return replace(base, **{"effect": effect, "replayable": op.namespace == "aten" and not effect} | facts)
 
 
 def describe(*names: str, **facts: Any) -> None:

@@ -167,6 +167,13 @@ def _batch_norm(
     return True
 
 
+@lowering(aten.cudnn_batch_norm.default)
+def _cudnn_batch_norm(
+    build: Builder, *outs: Ref, exponential_average_factor: float, epsilon: float, **args: Any
+) -> Any:
+    return _batch_norm(build, *outs[:3], momentum=exponential_average_factor, eps=epsilon, **args)
+
+
 @kernel(axes=_channel_axis)
 def _inverse_std(out: Tensor, variance: Tensor, eps: float) -> Thunks:
     yield lambda: torch.add(variance, eps, out=out).rsqrt_()
@@ -192,6 +199,11 @@ def _batch_norm_backward(
         )
         build.call(ADDCMUL, dx, self=rest, tensor1=grad_out, tensor2=_per_channel(scale, input))
     return True
+
+
+@lowering(aten.cudnn_batch_norm_backward.default)
+def _cudnn_batch_norm_backward(build: Builder, *outs: Ref, grad_output: Ref, **args: Any) -> Any:
+    return _batch_norm_backward(build, *outs, grad_out=grad_output, train=True, output_mask=[True] * 3, **args)
 
 
 def _running_statistics(call: Call) -> Iterable[str]:

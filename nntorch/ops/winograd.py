@@ -6,6 +6,7 @@ to 4x4 outputs. All four steps are matrix products.
 
 from collections.abc import Iterable
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,13 @@ def applies(x: Ref, weight: Ref, y: Ref, stride: list[int], padding: list[int], 
     plain = {*stride, *dilation} == {1} and max(padding) <= 2 and weight.contiguous
     wide = min(weight.shape[:2]) >= _MIN_CHANNELS and weight.nbytes <= _MAX_WEIGHT_BYTES
     filled = patches * _OUT**2 <= 1.5 * y.numel / y.shape[1]
-    return plain and wide and filled and patches >= _MIN_PATCHES and y.numel * x.shape[1] * 9 >= _MIN_PRODUCTS
+    return (
+        plain
+        and wide
+        and filled
+        and patches >= max(_MIN_PATCHES, min(weight.shape[:2]) / 2)
+        and y.numel * x.shape[1] * 9 >= _MIN_PRODUCTS
+    )
 
 
 def _part(spare: Tensor, *shape: int) -> Tensor:
@@ -89,7 +96,7 @@ def _flops(call: Call) -> float:
     return 2 * _CELLS * patches * (inputs * outputs + 36 * inputs + 16 * outputs)
 
 
-_FACTS = {
+_FACTS: dict[str, Any] = {
     "axes": _sample_axis,
     "flops": _flops,
     "heavy": True,

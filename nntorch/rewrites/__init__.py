@@ -6,6 +6,7 @@ from nntorch.program import Program
 from nntorch.rewrites.cross_entropy import fuse_cross_entropy
 from nntorch.rewrites.layout import channels_last
 from nntorch.rewrites.lower import lower
+from nntorch.rewrites.masks import compact_masks
 from nntorch.rewrites.simplify import drop_copies, drop_dead, fold_fills, outputs_for_inputs
 from planner.records import GRAD
 
@@ -32,6 +33,7 @@ PASSES = (
     fold_fills,
     drop_dead,
     channels_last,
+    compact_masks,
     mark_phases,
 )
 

@@ -43,6 +43,7 @@ class Binder:
         self.binds_late = False
         self.calls = [list(self._bind_step(index, step)) for index, step in enumerate(self._plan.steps)]
         self._add_prefetches()
+        self._reserve_scratch()
         if poison:
             self._add_poison()
         self._views, self._starts = (
@@ -144,6 +145,11 @@ class Binder:
             assert region is not None
             regions[self._planned.names[storage]] = region
         return regions
+
+    def _reserve_scratch(self) -> None:
+        """CUDA's allocator keeps every block. Given one large enough first, it cuts all kernel scratch from that."""
+        if self._pool.device.type == "cuda":
+            torch.empty(2 * self._plan.parts["kernel_scratch"], dtype=torch.uint8, device=self._pool.device)
 
     def _add_prefetches(self) -> None:
         asked: dict[str, int] = {}

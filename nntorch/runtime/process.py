@@ -1,5 +1,6 @@
 """The memory of this process, and its signals."""
 
+import _signal  # `signal` wraps these calls in enum lookups, which cost a tiny model a twentieth of its step.
 import ctypes
 import gc
 import signal
@@ -33,8 +34,8 @@ class DeferredInterrupt:
     def __enter__(self) -> None:
         self._pending = False
         self._previous = None
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-            self._previous = signal.signal(signal.SIGINT, self._defer)
+        if threading.current_thread() is threading.main_thread() and callable(_signal.getsignal(signal.SIGINT)):
+            self._previous = _signal.signal(signal.SIGINT, self._defer)
 
     def _defer(self, number: int, frame: FrameType | None) -> None:
         if self._pending:
@@ -43,6 +44,6 @@ class DeferredInterrupt:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._previous is not None:
-            signal.signal(signal.SIGINT, self._previous)
+            _signal.signal(signal.SIGINT, self._previous)
             if self._pending and not isinstance(error, KeyboardInterrupt):
                 signal.raise_signal(signal.SIGINT)

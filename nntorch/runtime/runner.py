@@ -1,7 +1,8 @@
 """Run a bound plan."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -11,6 +12,7 @@ from nntorch.budget import Planned
 from nntorch.ops.table import Thunk
 from nntorch.program import Ref
 from nntorch.runtime.binder import Binder
+from nntorch.runtime.replay import Replay, can_replay
 from nntorch.runtime.swap import SwapFolder, stepping
 from planner import Op
 from planner.pool import Pool
@@ -38,6 +40,8 @@ class Runner:
         self._versioned = [s.tensor for s in self._mutated if s.tensor is not None and s.role != "optimizer_state"]
         self._mutated = [storage for storage in self._mutated if storage.late]
         self.state = Snapshot([s.tensor for s in planned.names if s.role == "optimizer_state" and s.tensor is not None])
+        replays = can_replay(planned) and not binder.binds_late
+        self._replays = {segment: Replay(self._device) for segment in self._segments if replays}
 
     def supply(self, refs: Iterable[Ref], tensors: Iterable[Tensor]) -> None:
         """Give the tensors that late storages stand for in the next run."""
@@ -50,7 +54,8 @@ class Runner:
                         self._staged[ref] = binder.tensor(ref if ref.dense else _extent(ref))
                     self._staged[ref].copy_(tensor if ref.dense else tensor.as_strided(_extent(ref).shape, (1,)))
 
-    def run(self, segment: int = 0, observer: Observer | None = None) -> None:
+    def run(self, segment: int = 0, observer: Observer | None = None, constants: Hashable = None) -> None:
+        """`constants` are the numbers that calls read as they run, if there are any."""
         if observer is None and torch.autograd._profiler_enabled():
             observer = _label
         try:
@@ -60,10 +65,12 @@ class Runner:
                     stack.enter_context(torch.autocast(self._device.type, enabled=False))
                 if self._swaps:
                     stack.enter_context(stepping())
-                if observer is None:
-                    self._run_plain(segment)
-                else:
+                if observer is not None:
                     self._run_observed(segment, observer)
+                elif segment in self._replays:
+                    self._replays[segment](partial(self._run_plain, segment), constants)
+                else:
+                    self._run_plain(segment)
         finally:
             late = self._binder.late
             torch.autograd.graph.increment_version([*self._versioned, *(late[s] for s in self._mutated if s in late)])

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from nntorch.budget import Budget, Planned
 from nntorch.guards import Guard
-from nntorch.machine import MIB
 from nntorch.program import Program, Storage
 from nntorch.runtime.admission import Admission
 from nntorch.runtime.pools import Lease, Pools
 from nntorch.runtime.process import return_free_memory
 from nntorch.runtime.rewind import Rewind
 from nntorch.runtime.runner import Runner, Snapshot
-from nntorch.runtime.swap import Region, SwapFolder
+from nntorch.runtime.swap import SWAP_FROM, Region, SwapFolder
 from nntorch.trace.batch import Batch, Shape
 from nntorch.trace.tracing import Trace
 from nntorch.trace.values import OtherBranch
@@ -32,8 +31,6 @@ _MAX_PLANS, _MAX_CALLS = 64, 12_000
 _MAX_GUARDS, _MAX_BRANCHES = 4, 8
 #: So many traces in a row for one batch shape mean that something changes at every step.
 _RETRACES_TO_WARN = 8
-#: Smaller tensors stay in memory, since each costs system calls at every use.
-_SWAP_FROM = MIB // 4
 
 
 @dataclass(eq=False)
@@ -159,7 +156,7 @@ class Session(Generic[E]):
         if program.device.type != "cpu":
             raise ValueError(f"swap_dir works on the CPU, but the model is on {program.device}. Use a budget alone.")
         storages = {ref.storage for call in program.calls for ref in call.inputs}
-        large = {storage for storage in storages if storage.nbytes >= _SWAP_FROM and not storage.late}
+        large = {storage for storage in storages if storage.nbytes >= SWAP_FROM and not storage.late}
         return {s for s in large if s.role == "optimizer_state" or (s.role == "weight" and _fills_storage(s.tensor))}
 
     def swap_out(self, tensors: Mapping[Storage, Tensor | None]) -> dict[Storage, Region]:

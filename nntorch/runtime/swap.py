@@ -20,6 +20,8 @@ from torch import Tensor
 
 from nntorch.runtime.process import libc
 
+#: Smaller tensors stay in memory, since each costs system calls at every use.
+SWAP_FROM = 1 << 18
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _CHUNK = 4 << 20
 _SWEEP_SECONDS = 0.005

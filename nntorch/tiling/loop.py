@@ -67,7 +67,7 @@ class Unit:
     def label(self) -> str:
         return "loop" if len(self.calls) > 1 else self.calls[0].kernel.name.removeprefix("aten.")
 
-    @property
+    @cached_property
     def scratch(self) -> int:
         allocating = (position for position, call in enumerate(self.calls) if call.kernel.scratch(call))
         sliced = (self._slice(position, 0) if self.is_loop else self.calls[0] for position in allocating)

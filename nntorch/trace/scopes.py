@@ -1,6 +1,7 @@
 """Which module and which line each op comes from, and the names of what modules return."""
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from nntorch.guards import unwatched, user_line
 from nntorch.program import Origin, Ref
 from nntorch.trace.autograd import current_node
+from nntorch.trace.corrections import padding_to_zero
 from planner.records import GRAD
 
 #: The node of the model's own forward, and of whatever runs outside any module.
@@ -70,9 +72,14 @@ class Scopes:
                 self._stack.append(paths[id(module)])
 
         @unwatched
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
-            if id(module) in paths and threading.get_ident() == thread:
+        def leave(module: nn.Module, args: Any, output: Any) -> Any:
+            if threading.get_ident() != thread:
+                return None
+            if output is not None and (padding := padding_to_zero(module)) is not None:
+                output = output.masked_fill(padding, 0)
+            if id(module) in paths:
                 self._name_outputs(self._stack.pop(), output)
+            return output
 
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
             yield
@@ -87,7 +94,9 @@ class Scopes:
             self.names[name] = self._ref(tensor)
             if tensor.grad_fn is not None:
                 self._forward.setdefault(tensor.grad_fn._sequence_nr(), Origin(node, user_line()))
-                tensor.grad_fn.register_prehook(partial(self._name_gradient, name, tensor.output_nr))
+                # Held weakly: a cycle through an autograd node is never collected, and would keep the weights alive.
+                hook = partial(Scopes._name_gradient, weakref.proxy(self), name, tensor.output_nr)
+                tensor.grad_fn.register_prehook(hook)
 
     @unwatched
     def _name_gradient(self, name: str, position: int, gradients: tuple[Tensor | None, ...]) -> None:

@@ -1,8 +1,9 @@
 """Updates as calls of the program, one for each weight."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,13 @@ from torch.optim import optimizer as optimizer_module
 from nntorch.ops.pointwise import MUL, copy
 from nntorch.ops.table import Axis, Builder, Thunks, kernel
 from nntorch.program import Call, Origin, Program, Ref, Storage
-from nntorch.runtime.swap import Region
+from nntorch.runtime.swap import SWAP_FROM, Region
 from nntorch.updates.rules import RULES, Group, Rule
+
+#: Moves what is not in the swap file yet, as `Session.swap_out` does.
+SwapOut = Callable[[Mapping[Storage, Tensor | None]], Mapping[Storage, Region]]
+#: Elements of a swapped weight that are updated at a time.
+_PIECE = 1 << 19
 
 
 def find_rule(optimizer: Optimizer) -> Rule | None:
@@ -46,7 +52,10 @@ class Slot:
 
 @dataclass
 class Updates:
-    """The optimizer's side of a program's updates. The state is the optimizer's own, made when first needed."""
+    """The optimizer's side of a program's updates. The state is the optimizer's own, made when first needed.
+
+    The updates of a step run inside it, as a context.
+    """
 
     optimizer: Optimizer
     rule: Rule
@@ -56,7 +65,10 @@ class Updates:
     groups: Sequence[Group] = ()
     #: Each slot's count of updates, this step's included, where the kernels can read it.
     steps: Tensor = field(init=False)
+    #: The numbers that this step's kernels get from the groups, on a GPU.
+    constants: Hashable = None
     _counters: list[Tensor] = field(default_factory=list)
+    _rates: list[Tensor] = field(default_factory=list)
 
     def is_current(self) -> bool:
         """Whether the state is still the tensors that were bound. `load_state_dict` replaces them."""
@@ -91,8 +103,31 @@ class Updates:
                 storage.tensor = own[key] = _moment(slot.weight, own.get(key), regions.get(storage))
         self.is_current()
 
-    def begin(self) -> None:
+    def add_slot(self, weight: Tensor, group: int, like: Ref) -> dict[str, Ref]:
+        """Enter a weight, and return its moments."""
+        moments = {key: like.like() for key in self.rule.moments(self.optimizer.param_groups[group])}
+        for moment in moments.values():
+            moment.storage.role = "optimizer_state"
+        self.slots.append(Slot(weight, group, {key: moment.storage for key, moment in moments.items()}))
+        self.steps = torch.zeros(len(self.slots), dtype=torch.float32, device=self.device)
+        return moments
+
+    def _rates_on_device(self) -> None:
+        """A CUDA graph has numbers baked in, so the rate, which schedulers change at every step, becomes a tensor."""
+        if not self._rates:
+            self._rates = [torch.zeros((), dtype=torch.float32, device=self.device) for _ in self.groups]
+        for group, rate in zip(self.groups, self._rates, strict=True):
+            rate.fill_(group["lr"])
+        self.groups = [{**group, "lr": rate} for group, rate in zip(self.groups, self._rates, strict=True)]
+
+    def __enter__(self) -> None:
         self.groups = self.optimizer.param_groups
+        if self.device.type == "cuda":
+            narrow = all(slot.weight.dtype != torch.float64 for slot in self.slots)
+            if narrow:
+                self._rates_on_device()
+            skipped = ("params", "lr") if narrow else ("params",)
+            self.constants = repr([[value for key, value in g.items() if key not in skipped] for g in self.groups])
         if self.rule.counts and self.slots:
             try:
                 counts = torch.stack(self._counters)
@@ -100,11 +135,16 @@ class Updates:
                 counts = torch.stack([counter.cpu() for counter in self._counters])
             self.steps.copy_(counts, non_blocking=not self.steps.is_cpu).add_(1)
 
-    def finish(self) -> None:
+    def __exit__(self, failure: type | None, *details: object) -> None:
+        fresh = [slot for slot in self.slots if slot.first]
+        for slot in fresh:
+            slot.first = False
+            if failure:  # State that no update has used must not look as if one had.
+                self.optimizer.state.pop(slot.weight, None)
+        if failure:
+            return
         if self.rule.counts and self.slots:
             torch._foreach_add_(self._counters, 1)
-        for slot in self.slots:
-            slot.first = False
         # Schedulers look at this to warn about being stepped before the optimizer.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
 
@@ -120,6 +160,11 @@ def _moment(weight: Tensor, old: Tensor | None, region: Region | None) -> Tensor
     return old if region is None else region.take(old)
 
 
+def _flat(tensor: Any) -> Tensor:
+    """The kernels walk memory in order, and some insist on equal strides even where a size is 1."""
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
 def _outermost(call: Call) -> Iterable[Axis]:
     """Only these slices are dense, and the fused kernels give wrong results for any that are not."""
     weight = call["weight"]
@@ -131,9 +176,7 @@ def _outermost(call: Call) -> Iterable[Axis]:
 @kernel(axes=_outermost, mutates=lambda call: ("weight", "moments"), flops=lambda call: 40 * call["weight"].numel)
 def update(weight: Tensor, grad: Tensor, moments: list[Tensor], updates: Updates, index: int) -> Thunks:
     slot, step, apply = updates.slots[index], updates.steps[index], updates.rule.update
-    # The kernels walk memory in order, and some insist on equal strides even where a size is 1.
-    flat = [tensor.as_strided((tensor.numel(),), (1,)) for tensor in (weight, grad, *moments)]
-    weight, grad, moments = flat[0], flat[1], flat[2:]
+    weight, grad, *moments = map(_flat, (weight, grad, *moments))
     yield lambda: apply(updates.groups[slot.group], weight, grad, moments, step, slot.first)
 
 
@@ -165,15 +208,42 @@ def with_updates(
             grad = build.call(MUL, weight.like(), self=grad, other=factor)
         elif grad.layout != weight.layout:
             grad = build.call(copy, weight.like(), source=grad)
-        group = group_of[id(tensor)]
-        keys = updates.rule.moments(updates.optimizer.param_groups[group])
-        moments = {key: weight.like() for key in keys}
-        for key, moment in moments.items():
-            moment.storage.role = "optimizer_state"
-            names[f"{name}:{key}"] = moment
-        updates.slots.append(Slot(tensor, group, {key: moment.storage for key, moment in moments.items()}))
+        moments = updates.add_slot(tensor, group_of[id(tensor)], weight)
+        names |= {f"{name}:{key}": moment for key, moment in moments.items()}
         build.call(
             update, weight=weight, grad=grad, moments=[*moments.values()], updates=updates, index=len(updates.slots) - 1
         )
-    updates.steps = torch.zeros(len(updates.slots), dtype=torch.float32, device=program.device)
     return replace(program, calls=[*program.calls, *build.calls], names=names)
+
+
+def fits_rule(rule: Rule | None, weights: Iterable[Ref], device: torch.device) -> bool:
+    return rule is not None and all(ref.dense and ref.dtype in rule.dtypes and ref.device == device for ref in weights)
+
+
+def update_from_grads(optimizer: Optimizer, rule: Rule, swap_out: SwapOut | None) -> None:
+    """What `optimizer.step()` does with `.grad`, but without its temporaries, and with the state swapped if asked."""
+    groups = enumerate(optimizer.param_groups)
+    weights = [(weight, index) for index, group in groups for weight in group["params"] if weight.grad is not None]
+    refs = [Ref.constant(weight) for weight, _ in weights]
+    if not weights or not fits_rule(rule, refs, refs[0].device) or any(w.grad.is_sparse for w, _ in weights):
+        optimizer.step()
+        return
+    updates = Updates(optimizer, rule, refs[0].device)
+    for (weight, index), ref in zip(weights, refs, strict=True):
+        updates.add_slot(weight, index, ref)
+    large = {storage: tensor for storage, tensor in updates.state() if storage.nbytes >= SWAP_FROM}
+    updates.adopt_state(swap_out(large) if swap_out else {})
+    del large
+    with updates, torch.no_grad():
+        for index, slot in enumerate(updates.slots):
+            weight, grad = slot.weight, slot.weight.grad
+            assert grad is not None
+            grad = grad if grad.stride() == weight.stride() else torch.empty_like(weight).copy_(grad)
+            tensors = [weight, grad, *(storage.tensor for storage in slot.moments.values())]
+            regions = [region for tensor in tensors if swap_out and (region := Region.holding(tensor))]
+            size = _PIECE if regions else max(weight.numel(), 1)
+            for piece, piece_grad, *moments in zip(*(_flat(tensor).split(size) for tensor in tensors), strict=True):
+                rule.update(updates.groups[slot.group], piece, piece_grad, moments, updates.steps[index], slot.first)
+                for region in regions:
+                    region.release()
+    torch.autograd.graph.increment_version([weight for weight, _ in weights])

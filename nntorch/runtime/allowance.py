@@ -1,0 +1,39 @@
+"""What the runtime holds beside tensors: library code and caches, the plan itself, and the allocator's slack."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from nntorch.machine import KIB, MIB, machine_for
+from nntorch.program import Program, Storage
+from nntorch.tiling.loop import Unit
+from planner import Op
+
+
+class Allowance:
+    """The figures are upper estimates from measured runs; `python -m benchmarks.run` compares them with the truth."""
+
+    def __init__(self, program: Program, storages: Iterable[Storage]) -> None:
+        self._on_cpu = program.device.type == "cpu"
+        external = [storage for storage in storages if storage.external]
+        staged = machine_for(program.device).staged_bytes
+        self._fixed = sum(
+            storage.nbytes for storage in external if storage.role == "input" and storage.nbytes <= staged
+        )
+        if self._on_cpu:
+            heavy = (call for call in program.calls if call.kernel.heavy and call.kernel.scratch(call))
+            generated = {(call.kernel, *(ref.shape for ref in call.inputs)) for call in heavy}
+            # Code pages, BLAS buffers for each thread, the trace, and the code that oneDNN generates for each shape.
+            self._fixed += 30 * MIB + 5 * MIB * torch.get_num_threads()
+            self._fixed += 20 * KIB * len(program.calls) + 128 * KIB * len(generated)
+        else:
+            # cuBLAS workspaces, and the ends of the allocator's blocks.
+            self._fixed += 128 * MIB + sum(min(storage.nbytes // 4, 2 * MIB) + 512 for storage in external)
+
+    def __call__(self, steps: Sequence[Op], units: Mapping[str, Unit]) -> int:
+        scratch = max((units[step.name].scratch for step in steps if step.scratch and step.name in units), default=0)
+        if not self._on_cpu:
+            return self._fixed + 2 * scratch
+        bound = sum(step.tiles * len(units[step.name].calls) for step in steps if step.name in units)
+        # glibc cannot reuse a freed aligned block for the next one of the same size, so several pile up.
+        return self._fixed + KIB * bound + min(6 * scratch, 32 * MIB)
