@@ -15,9 +15,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
     # One fixed name, so that the next write clears what a killed process left.
     partial = target.with_name(f"{target.name}.partial")
     try:
+        # safetensors would make a file that only its owner can read, whatever the umask.
+        partial.touch()
+        mode = (target if target.exists() else partial).stat().st_mode
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        partial.chmod(mode)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """`nntorch train`: train an nntrainer INI model on .dat files."""
 
 import importlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -34,17 +35,20 @@ def train(
         typer.Option(help="A .bin file, or safetensors files of which later ones win, to start from."),
     ] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="Default: MODEL.safetensors in the current folder.")] = None,
+    save_path: Annotated[Path | None, typer.Option(help="A .bin file. Default: the file's save_path.")] = None,
     save_every: Annotated[float, typer.Option(min=0, help="Seconds between checkpoints within an epoch.")] = 60,
     resume: Annotated[bool, typer.Option("--resume/--restart", help="What to do if the checkpoint exists.")] = True,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For the weights, the order and dropout.")] = 0,
 ) -> None:
     """Train a model, writing a checkpoint after each epoch. The same command again resumes from it."""
-    with options.failing(), refusing(FloatingPointError, BudgetError):
+    with refusing(FloatingPointError, BudgetError, RuntimeError):
         importlib.import_module("torch._dynamo")  # Every optimizer loads it, and it is not training's memory.
         libraries = resident_bytes()
         torch.manual_seed(seed)
         files = {name: path for name, path in (("train_set", data), ("valid_set", valid), ("test_set", test)) if path}
         loaded = load_ini(model, data=files, **({"batch_size": batch_size} if batch_size else {}))
+        if save_path:
+            loaded.settings = replace(loaded.settings, save_path=str(save_path))
         if loaded.train_set is None:
             raise ValueError(f"{model} has no [train_set]; name a .dat file with --data.")
         if holdout and valid:

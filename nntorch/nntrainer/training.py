@@ -1,6 +1,7 @@
 """Trains an INI model on its data sets, so that a run resumed from any checkpoint ends with the same weights."""
 
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -112,8 +113,8 @@ class Training:
                 f"{model.batch_size}. Lower the batch size."
             )
         for path in filter(None, (str(checkpoint), model.settings.save_path, model.settings.save_best_path)):
-            if not Path(path).parent.is_dir():
-                raise FileNotFoundError(f"{path} cannot be written, because its folder does not exist.")
+            if not os.access(Path(path).parent, os.W_OK):
+                raise OSError(f"{path} cannot be written: its folder does not exist, or is read-only.")
         #: If not, as with centroid_knn on frozen layers, the forward pass is the whole step.
         self.trains_weights = any(weight.requires_grad for weight in model.network.parameters())
         self._device = typical_tensor(model.network).device

@@ -131,6 +131,8 @@ def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         save_checkpoint(tmp_path / "c", dense("a"))
     assert [path.name for path in tmp_path.iterdir()] == ["c"]
+    (tmp_path / "ordinary").touch()
+    assert (tmp_path / "c").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
     assert_close(load_file(tmp_path / "c"), dict(net.state_dict()))
 
 

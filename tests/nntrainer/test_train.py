@@ -146,12 +146,13 @@ def test_a_checkpoint_of_another_run_is_kept():
         (["--batch-size", 500], "fewer than one batch"),
         (["--budget", "1KiB"], "budget"),
         (["--weights", "train.dat"], "not a safetensors file"),
+        (["--save-path", "no/folder.bin"], "folder.bin cannot be written"),
         (["--checkpoint", "no/folder"], "folder does not exist"),
     ],
 )
 def test_bad_input_gives_one_message(arguments, message):
     output = train(*arguments, status=2)
-    assert message in output and "Traceback" not in output
+    assert message in output and output.count("Error") == 1
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_unsaved():
