@@ -44,7 +44,7 @@ CPU = Machine(
     call_seconds=10e-6,
     tile_bytes=2 * MIB,
     smallest_bytes=256 * KIB,
-    staged_bytes=256 * KIB,
+    staged_bytes=32 * KIB,
 )
 GPU = Machine(
     flops=30e12,

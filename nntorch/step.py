@@ -101,6 +101,11 @@ class TrainStep:
         with self._lock:
             return self._entry(Batch(args, kwargs)).planned.plan
 
+    def release(self) -> None:
+        """Give back the arena until the next step, for example to validate within the same memory."""
+        with self._lock:
+            self._session.release()
+
     def _weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
@@ -143,6 +148,7 @@ class TrainStep:
     def _step(self, batch: Batch) -> Any:
         if any(tensor.is_meta for tensor in batch.tensors):
             raise TraceError("The batch is on the meta device, which has no data to train on. Use plan_for with it.")
+        self._session.swap_weights(self.model.parameters())
         if not self._session.admits(batch, self.model.training):
             return self._step_deferred(partial(self._backward_plain, batch))
         return self._session.attempt(partial(self._entry, batch), batch, partial(self._step_planned, batch))

@@ -3,7 +3,18 @@
 from functools import cache
 from typing import Any
 
-from nntorch.ops import assembly, attention, convolution, draws, embedding, matmul, normalization, pooling, recurrent
+from nntorch.ops import (
+    assembly,
+    attention,
+    convolution,
+    cross_entropy,
+    draws,
+    embedding,
+    matmul,
+    normalization,
+    pooling,
+    recurrent,
+)
 from nntorch.ops.generic import generic
 from nntorch.ops.pointwise import is_pointwise, pointwise
 from nntorch.ops.table import KERNELS, Kernel
@@ -12,6 +23,7 @@ __all__ = [
     "assembly",
     "attention",
     "convolution",
+    "cross_entropy",
     "draws",
     "embedding",
     "kernel_for",

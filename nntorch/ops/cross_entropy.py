@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nntorch.ops.reductions import into_contiguous
-from nntorch.ops.table import Axis, Thunks, copies, kernel
+from nntorch.ops.table import Axis, Thunks, aten, copies, kernel
 from nntorch.program import Call
 
 
@@ -93,3 +95,13 @@ def logits_grad(out: Tensor, x: Tensor, normalizer: Tensor, scales: Tensor, targ
         out.scatter_add_(1, columns, -scales[:, None].where(mine, 0))
 
     yield run
+
+
+@kernel(aten.nll_loss_forward.default, scratch=copies)
+def _nll_loss(out: Tensor, total_weight: Tensor, **args: Any) -> Thunks:
+    yield partial(aten.nll_loss_forward.output, *args.values(), output=out, total_weight=total_weight)
+
+
+@kernel(aten.nll_loss_backward.default, scratch=copies)
+def _nll_loss_grad(out: Tensor, **args: Any) -> Thunks:
+    yield partial(aten.nll_loss_backward.grad_input, *args.values(), grad_input=out)

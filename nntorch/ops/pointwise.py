@@ -69,7 +69,11 @@ def pointwise(op: Any) -> Kernel:
 
     def bind_out(out: Tensor, **args: Any) -> Thunks:
         leading = [args.pop(key) for key in positional_names(op)]
-        yield partial(out_op, *leading, **args, **{written_names(out_op)[0]: out})
+        if name.startswith("gelu") and not out.is_contiguous() and any(t.is_contiguous() for t in leading):
+            # oneDNN takes contiguous arguments, and then silently leaves a result with other strides unwritten.
+            yield lambda: out.copy_(op(*leading, **args))
+        else:
+            yield partial(out_op, *leading, **args, **{written_names(out_op)[0]: out})
 
     if name in _DIRECT or out_op is not None:
         return Kernel(op_name(op), bind_direct if name in _DIRECT else bind_out, flops=flops, **ELEMENTWISE)

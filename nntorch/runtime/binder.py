@@ -112,7 +112,8 @@ class Binder:
         if storage.role == "input" and storage not in self._private:
             small = storage.nbytes <= machine_for(storage.device).staged_bytes
             if small and not any(storage in unit.mutates for unit in self._planned.units.values()):
-                self.staged[storage] = torch.empty(storage.nbytes, dtype=torch.uint8, device=storage.device)
+                with torch.inference_mode(False):  # It is written to from outside.
+                    self.staged[storage] = torch.empty(storage.nbytes, dtype=torch.uint8, device=storage.device)
             self._private[storage] = self.staged.get(storage)
         return storage.late and storage not in self.staged
 

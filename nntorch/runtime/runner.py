@@ -1,7 +1,7 @@
 """Run a bound plan."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nntorch.budget import Planned
 from nntorch.ops.table import Thunk
-from nntorch.program import Ref
+from nntorch.program import Ref, Storage
 from nntorch.runtime.binder import Binder
 from nntorch.runtime.replay import Replay, can_replay
 from nntorch.runtime.swap import SwapFolder, stepping
@@ -25,10 +25,11 @@ class Runner:
     """A plan bound to one pool, and to the data that the user's tensors have now."""
 
     def __init__(self, planned: Planned, pool: Pool, swap: SwapFolder | None, poison: bool) -> None:
-        self.plan, self._swaps = planned.plan, swap is not None
+        self.plan = planned.plan
+        self._paging: AbstractContextManager[None] = nullcontext() if swap is None else stepping()
         with torch.inference_mode():
             self._binder = binder = Binder(planned, pool, swap=swap, poison=poison)
-            self._staged: dict[Ref, Tensor] = {}
+            self._staged: dict[Storage, Tensor] = {}
         self._segments: dict[int, list[Thunk]] = {}
         for segment, steps in groupby(
             zip(self.plan.steps, binder.calls, strict=True), key=lambda pair: pair[0].segment
@@ -46,25 +47,24 @@ class Runner:
     def supply(self, refs: Iterable[Ref], tensors: Iterable[Tensor]) -> None:
         """Give the tensors that late storages stand for in the next run."""
         binder = self._binder
-        with torch.inference_mode():
-            for ref, tensor in zip(refs, tensors, strict=True):
-                binder.late[ref.storage] = tensor
-                if ref.storage in binder.staged:
-                    if ref not in self._staged:
-                        self._staged[ref] = binder.tensor(ref if ref.dense else _extent(ref))
-                    self._staged[ref].copy_(tensor if ref.dense else tensor.as_strided(_extent(ref).shape, (1,)))
+        for ref, tensor in zip(refs, tensors, strict=True):
+            binder.late[ref.storage] = tensor
+            if ref.storage in binder.staged:
+                target = self._staged.get(ref.storage)
+                if target is None:
+                    target = self._staged[ref.storage] = binder.tensor(ref if ref.dense else _extent(ref))
+                source = tensor.detach() if tensor.requires_grad else tensor
+                target.copy_(source.as_strided(target.shape, target.stride()))
 
     def run(self, segment: int = 0, observer: Observer | None = None, constants: Hashable = None) -> None:
         """`constants` are the numbers that calls read as they run, if there are any."""
         if observer is None and torch.autograd._profiler_enabled():
             observer = _label
+        if torch.is_autocast_enabled(self._device.type):  # The casts are in the plan already.
+            with torch.autocast(self._device.type, enabled=False):
+                return self.run(segment, observer, constants)
         try:
-            with ExitStack() as stack:
-                stack.enter_context(torch.inference_mode())
-                if torch.is_autocast_enabled(self._device.type):  # The casts are in the plan already.
-                    stack.enter_context(torch.autocast(self._device.type, enabled=False))
-                if self._swaps:
-                    stack.enter_context(stepping())
+            with torch.inference_mode(), self._paging:
                 if observer is not None:
                     self._run_observed(segment, observer)
                 elif segment in self._replays:
@@ -77,8 +77,7 @@ class Runner:
 
     def read(self, refs: Sequence[Ref]) -> list[Tensor]:
         """Outputs, as tensors that own their memory."""
-        with torch.no_grad():
-            return [(self._outputs[ref] if ref in self._outputs else self._binder.tensor(ref)).clone() for ref in refs]
+        return [(self._outputs[ref] if ref in self._outputs else self._binder.tensor(ref)).clone() for ref in refs]
 
     def forget(self) -> None:
         """Let go of the tensors that were supplied."""

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -85,7 +85,7 @@ class Session(Generic[E]):
         self.pools = Pools(self._forget_pool)
         self._entries: dict[Hashable, list[E]] = {}
         self._admissions: defaultdict[Hashable, Admission] = defaultdict(Admission)
-        self._retraces = 0
+        self._retraces, self._retraced = 0, False
 
     def admits(self, batch: Batch, mode: Hashable) -> bool:
         """Whether the batch runs from a plan. Only a plan keeps a budget, so with one, every batch does."""
@@ -99,7 +99,6 @@ class Session(Generic[E]):
         variants = self._entries[key] = self._entries.pop(key, [])
         for entry in reversed(variants) if len(wrong) < _MAX_BRANCHES else ():
             if entry not in wrong and entry.is_valid():
-                self._retraces = 0
                 return entry
         if variants:
             changed = "a tensor value that the forward branches on" if wrong else variants[-1].trace.guard.changed()
@@ -121,13 +120,15 @@ class Session(Generic[E]):
     def attempt(self, find: Callable[[Collection[E]], E], batch: Batch, run: Callable[[E], R]) -> R:
         """Run an entry. If a value that it branches on comes out otherwise, undo the run and find another."""
         wrong: list[E] = []
+        self._retraces, self._retraced = self._retraces if self._retraced else 0, False
         while (entry := find(wrong)).trace.branches:
             rewind = Rewind(entry.trace, batch.tensors)
             try:
                 return run(entry)
             except OtherBranch:
                 rewind.restore()
-                if entry in wrong:  # Tracing this very batch gave it again, so rounding decides the branch.
+                # If a trace of this very batch takes the wrong branch, then rounding decides it.
+                if entry in wrong or len(wrong) == _MAX_BRANCHES:
                     raise
                 wrong.append(entry)
         return run(entry)
@@ -139,6 +140,11 @@ class Session(Generic[E]):
                 entry.unbind()
         if self.budget is not None:
             self.pools.drop_free()
+
+    def release(self) -> None:
+        """Give back the pools that no forward is waiting on. The plans stay, and the next call binds one again."""
+        self.pools.drop_free()
+        return_free_memory()
 
     def runner(self, entry: E, lease: Lease | None = None) -> Runner:
         """The entry's plan, bound to a pool that nothing else is using. A lease keeps it so for as long as it lives."""
@@ -158,6 +164,12 @@ class Session(Generic[E]):
         storages = {ref.storage for call in program.calls for ref in call.inputs}
         large = {storage for storage in storages if storage.nbytes >= SWAP_FROM and not storage.late}
         return {s for s in large if s.role == "optimizer_state" or (s.role == "weight" and _fills_storage(s.tensor))}
+
+    def swap_weights(self, weights: Iterable[Tensor]) -> None:
+        """Move weights out before the first plan is made, so that planning does not come on top of them."""
+        if self.swap is not None and not self._entries:
+            large = (weight for weight in weights if weight.is_cpu and weight.nbytes >= SWAP_FROM)
+            self.swap_out({Storage(w.nbytes, w.device, "weight", w): w for w in large if _fills_storage(w)})
 
     def swap_out(self, tensors: Mapping[Storage, Tensor | None]) -> dict[Storage, Region]:
         """Move those that are weights to the file, and return room there for the rest. All is reserved first."""
@@ -190,7 +202,7 @@ class Session(Generic[E]):
 
     def _report(self, change: str) -> None:
         log.info("Planning again, because this changed: %s", change)
-        self._retraces += 1
+        self._retraces, self._retraced = self._retraces + 1, True
         if self._retraces == _RETRACES_TO_WARN:
             advice = "Keep a value that changes at every step in a tensor, or pass it as a tensor argument."
             warnings.warn(f"Every step is being planned again, because this changes: {change}. {advice}", stacklevel=5)

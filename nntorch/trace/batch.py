@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from nntorch.guards.values import resolved
+
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 #: How many objects deep a tensor is looked for. A cache of keys and values for two stacks of layers takes three.
 _MAX_DEPTH = 3
@@ -44,12 +46,15 @@ class Shape:
     leaves: tuple["_Slot | _Value | _Record", ...]
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
+        if len(self.leaves) == 1 and isinstance(self.leaves[0], _Slot) and self.spec.is_leaf():
+            return tensors[0]
+
         def filled(leaf: _Slot | _Value | _Record) -> Any:
             if isinstance(leaf, _Record):
                 made = copy.copy(leaf.blank.value)
                 vars(made).update(leaf.attributes.fill(tensors))
                 return made
-            return tensors[leaf.index] if isinstance(leaf, _Slot) else leaf.value
+            return tensors[leaf.index] if isinstance(leaf, _Slot) else resolved(leaf.value)
 
         return tree_unflatten(map(filled, self.leaves), self.spec)
 
@@ -90,7 +95,7 @@ def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
                 slots[id(value)] = _Slot(len(tensors))
                 tensors.append(value)
             return slots[id(value)]
-        if isinstance(value, _VALUES):
+        if issubclass(type(value), _VALUES):
             return _Value((type(value), repr(value)), value)
         if id(value) not in inside and _holds_tensors(value, _MAX_DEPTH):
             blank = copy.copy(value)

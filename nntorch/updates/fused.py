@@ -1,5 +1,6 @@
 """Updates as calls of the program, one for each weight."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +21,7 @@ from nntorch.updates.rules import RULES, Group, Rule
 SwapOut = Callable[[Mapping[Storage, Tensor | None]], Mapping[Storage, Region]]
 #: Elements of a swapped weight that are updated at a time.
 _PIECE = 1 << 19
+_ONE = torch.ones((), device="cpu")
 
 
 def find_rule(optimizer: Optimizer) -> Rule | None:
@@ -64,10 +66,13 @@ class Updates:
     #: The groups as this step's updates see them.
     groups: Sequence[Group] = ()
     #: Each slot's count of updates, this step's included, where the kernels can read it.
-    steps: Tensor = field(init=False)
+    steps: Sequence[Tensor] = ()
     #: The numbers that this step's kernels get from the groups, on a GPU.
     constants: Hashable = None
     _counters: list[Tensor] = field(default_factory=list)
+    _numbers: Sequence[Any] = ()
+    _elsewhere: list[Tensor] = field(default_factory=list)
+    _mirror: tuple[Tensor, Sequence[Tensor]] | None = None
     _rates: list[Tensor] = field(default_factory=list)
 
     def is_current(self) -> bool:
@@ -79,9 +84,15 @@ class Updates:
             for key, storage in slot.moments.items():
                 if storage.tensor is None or own.get(key) is not storage.tensor:
                     return False
-            counters.append(own.get("step"))
-        self._counters = counters  # type: ignore[assignment]
-        return not self.rule.counts or all(isinstance(counter, Tensor) for counter in counters)
+            if self.rule.counts:
+                if not isinstance(counter := own.get("step"), Tensor):
+                    return False
+                counters.append(counter)
+        if len(counters) != len(self._counters) or not all(map(operator.is_, counters, self._counters)):
+            self._counters = counters
+            self._numbers = [counter.numpy() for counter in counters if counter.is_cpu]
+            self._elsewhere = [counter for counter in counters if not counter.is_cpu]
+        return True
 
     def state(self) -> Iterator[tuple[Storage, Tensor | None]]:
         for slot in self.slots:
@@ -109,7 +120,6 @@ class Updates:
         for moment in moments.values():
             moment.storage.role = "optimizer_state"
         self.slots.append(Slot(weight, group, {key: moment.storage for key, moment in moments.items()}))
-        self.steps = torch.zeros(len(self.slots), dtype=torch.float32, device=self.device)
         return moments
 
     def _rates_on_device(self) -> None:
@@ -120,6 +130,24 @@ class Updates:
             rate.fill_(group["lr"])
         self.groups = [{**group, "lr": rate} for group, rate in zip(self.groups, self._rates, strict=True)]
 
+    def _count(self, change: int) -> None:
+        # Through numpy, since torch takes as long over these few numbers as over the update of a small weight.
+        for number in self._numbers:
+            number[()] += change
+        if self._elsewhere:
+            torch._foreach_add_(self._elsewhere, change)
+
+    def _steps_on_device(self) -> Sequence[Tensor]:
+        """torch keeps the counters on the host unless told otherwise, but the fused kernels read them on the device."""
+        if self._mirror is None:
+            block = torch.zeros(len(self.slots), dtype=torch.float32, device=self.device)
+            self._mirror = block, block.unbind()
+        counters = self._counters
+        if len({counter.is_cpu for counter in counters}) > 1:
+            counters = [counter.cpu() for counter in counters]
+        self._mirror[0].copy_(torch.stack(counters), non_blocking=True)
+        return self._mirror[1]
+
     def __enter__(self) -> None:
         self.groups = self.optimizer.param_groups
         if self.device.type == "cuda":
@@ -128,12 +156,11 @@ class Updates:
                 self._rates_on_device()
             skipped = ("params", "lr") if narrow else ("params",)
             self.constants = repr([[value for key, value in g.items() if key not in skipped] for g in self.groups])
-        if self.rule.counts and self.slots:
-            try:
-                counts = torch.stack(self._counters)
-            except RuntimeError:  # Groups may keep their counters on different devices.
-                counts = torch.stack([counter.cpu() for counter in self._counters])
-            self.steps.copy_(counts, non_blocking=not self.steps.is_cpu).add_(1)
+        if not self._counters:
+            self.steps = [_ONE] * len(self.slots)
+            return
+        self._count(1)
+        self.steps = self._counters if self.device.type == "cpu" else self._steps_on_device()
 
     def __exit__(self, failure: type | None, *details: object) -> None:
         fresh = [slot for slot in self.slots if slot.first]
@@ -142,9 +169,8 @@ class Updates:
             if failure:  # State that no update has used must not look as if one had.
                 self.optimizer.state.pop(slot.weight, None)
         if failure:
+            self._count(-1)
             return
-        if self.rule.counts and self.slots:
-            torch._foreach_add_(self._counters, 1)
         # Schedulers look at this to warn about being stepped before the optimizer.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
 
@@ -175,9 +201,9 @@ def _outermost(call: Call) -> Iterable[Axis]:
 
 @kernel(axes=_outermost, mutates=lambda call: ("weight", "moments"), flops=lambda call: 40 * call["weight"].numel)
 def update(weight: Tensor, grad: Tensor, moments: list[Tensor], updates: Updates, index: int) -> Thunks:
-    slot, step, apply = updates.slots[index], updates.steps[index], updates.rule.update
+    slot, apply = updates.slots[index], updates.rule.update
     weight, grad, *moments = map(_flat, (weight, grad, *moments))
-    yield lambda: apply(updates.groups[slot.group], weight, grad, moments, step, slot.first)
+    yield lambda: apply(updates.groups[slot.group], weight, grad, moments, updates.steps[index], slot.first)
 
 
 @kernel(axes=lambda call: [Axis({"grad": dim}, [None], combine=torch.hypot) for dim in range(call["grad"].ndim)])
