@@ -10,8 +10,6 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +22,8 @@ _STEPS = 2
 _TOLERANCE, _TIMES_ROUNDING = 1e-4, 20
 #: A gradient that is zero but for rounding is measured against this share of a typical one.
 _FLOOR = 1e-3
+#: One input of a ReLU that rounds to the other side of zero can move a small gradient this far. Float64 then decides.
+_KINK, _TOLERANCE_IN_FLOAT64 = 5e-2, 1e-8
 
 Numbers = dict[str, Tensor]
 Trainer = Callable[[nn.Module, torch.optim.Optimizer], tuple[Callable[..., Tensor], nn.Module]]
@@ -75,37 +75,49 @@ def _errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict
     for kind in {name.split()[0] for name in sizes}:
         alike = [size for name, size in sizes.items() if name.startswith(kind)]
         floors[kind] = _FLOOR * sum(alike) / len(alike) + 1e-30
-    differences = ((name, (found[name].double() - t.double()).where(found[name] != t, 0)) for name, t in expected.items())
+    differences = (
+        (name, (found[name].double() - t.double()).where(found[name] != t, 0)) for name, t in expected.items()
+    )
     return {name: float(d.norm()) / max(sizes[name], floors[name.split()[0]]) for name, d in differences}
 
 
-def _verdict(train: Callable[[], Numbers], expected: Numbers, rounding: Mapping[str, float]) -> tuple[str, str]:
-    try:
-        found = train()
-    except nntorch.TraceError as error:
-        return "refused", str(error).splitlines()[0].rpartition("-packages/")[2]
-    except Exception as error:
-        return "failed", f"{type(error).__name__}: {error} {' '.join(getattr(error, '__notes__', ()))}"[:600]
-    if found.keys() != expected.keys():
-        return "wrong", f"only one side has {sorted(found.keys() ^ expected.keys())[:3]}"
-    errors = _errors(found, expected)
-    for name, size in errors.items():
-        if not size <= max(_TOLERANCE, _TIMES_ROUNDING * rounding[name]):
-            return "wrong", f"{name} is off by {size:.1e}, and by {rounding[name]:.1e} from rounding"
-    return "matches", f"{max(errors.values()):.0e}"
+class _Case:
+    """One model in one type, with what plain PyTorch makes of it."""
+
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        model, batch = ARCHITECTURES[name]()
+        self.model, self.batch = model.to(dtype), [t.to(dtype) if t.is_floating_point() else t for t in batch]
+        self.tolerance = _TOLERANCE if dtype == torch.float32 else _TOLERANCE_IN_FLOAT64
+        self.expected = _train(copy.deepcopy(self.model), self.batch, _loop)
+        self.rounding = _errors(_train(_jittered(copy.deepcopy(self.model)), self.batch, _loop), self.expected)
+
+    def verdict(self, trainer: Trainer) -> tuple[str, str]:
+        try:
+            found = _train(copy.deepcopy(self.model), self.batch, trainer)
+        except nntorch.TraceError as error:
+            return "refused", str(error).splitlines()[0].rpartition("-packages/")[2]
+        except Exception as error:
+            return "failed", f"{type(error).__name__}: {error} {' '.join(getattr(error, '__notes__', ()))}"
+        if found.keys() != self.expected.keys():
+            return "wrong", f"only one side has {sorted(found.keys() ^ self.expected.keys())[:3]}"
+        errors = _errors(found, self.expected)
+        off = [n for n, error in errors.items() if not error <= max(self.tolerance, _TIMES_ROUNDING * self.rounding[n])]
+        if not off:
+            return "matches", f"{max(errors.values()):.0e}"
+        close = all(name.startswith(("gradient", "weight")) and errors[name] < _KINK for name in off)
+        return "close" if close else "wrong", f"{off[0]} is off by {errors[off[0]]:.0e}"
 
 
 def check(name: str) -> dict[str, tuple[str, str]]:
     """For each interface: "matches", "refused", "failed" or "wrong", and a detail."""
-    torch.manual_seed(0)
-    model, batch = ARCHITECTURES[name]()
-    fresh: Callable[[], Any] = partial(copy.deepcopy, model)
-    expected = _train(fresh(), batch, _loop)
-    rounding = _errors(_train(_jittered(fresh()), batch, _loop), expected)
-    return {
-        interface: _verdict(partial(_train, fresh(), batch, trainer), expected, rounding)
-        for interface, trainer in INTERFACES.items()
-    }
+    single, double = _Case(name, torch.float32), None
+    verdicts = {interface: single.verdict(trainer) for interface, trainer in INTERFACES.items()}
+    for interface in [interface for interface, (outcome, _) in verdicts.items() if outcome == "close"]:
+        double = double or _Case(name, torch.float64)
+        outcome, detail = double.verdict(INTERFACES[interface])
+        verdicts[interface] = "matches" if outcome == "matches" else "wrong", f"in float64, {detail}"
+    return verdicts
 
 
 def main(patterns: Sequence[str]) -> int:

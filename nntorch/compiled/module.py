@@ -39,6 +39,13 @@ def compile(
     return compiled
 
 
+def release(model: nn.Module) -> None:
+    """Give back the arena of a compiled model until it is next called. Its plans stay."""
+    engine: Any = model._nntorch_engine
+    with engine.lock:
+        engine.session.release()
+
+
 class _Forward:
     """Trainers wrap `model.forward` and assign the result. That must not reach the dict, which the original shares."""
 

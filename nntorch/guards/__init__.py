@@ -6,7 +6,7 @@ A trace is valid under a condition (what the forward read) and has an effect (wh
 
 from nntorch.guards.frames import user_line
 from nntorch.guards.guard import Guard
-from nntorch.guards.observer import unwatched
+from nntorch.guards.observer import called_builtin, unwatched
 from nntorch.guards.verdict import watch
 
-__all__ = ["Guard", "unwatched", "user_line", "watch"]
+__all__ = ["Guard", "called_builtin", "unwatched", "user_line", "watch"]

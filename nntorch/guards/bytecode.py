@@ -35,6 +35,7 @@ Expression = list[Op]
 @dataclass
 class Line:
     loads: set[str] = field(default_factory=set)  # Attribute names, on whichever object.
+    reads: set[str] = field(default_factory=set)  # Attributes and variables, unless the line only adds to them.
     stores: set[str] = field(default_factory=set)
     global_loads: set[str] = field(default_factory=set)
     global_stores: set[str] = field(default_factory=set)
@@ -65,11 +66,15 @@ class Listing:
         ):
             for op in (self.ops[index] for index in indices if self.ops[index].name == "CONSTANT"):
                 texts = op.argument if isinstance(op.argument, tuple) else (op.argument,)
-                line.loads.update(name for text in texts if isinstance(text, str) for name in text.split("."))
+                names = [name for text in texts if isinstance(text, str) for name in text.split(".")]
+                line.loads.update(names)
+                line.reads.update(names)
         return line
 
     def _read_op(self, index: int, line: Line) -> None:
         op = self.ops[index]
+        if op.name in ("ATTRIBUTE", "GLOBAL", "LOCAL") and not self._is_added_to(index):
+            line.reads.add(op.argument)
         if op.name == "ATTRIBUTE":
             line.loads.add(op.argument)
             if op.argument == "__dict__" and not self._takes_constant_key(index):
@@ -87,6 +92,13 @@ class Listing:
             while self.ops[stop].name == "ATTRIBUTE":
                 stop += 1
             line.paths.extend(self.ops[index:end] for end in range(index + 1, stop + 1))
+
+    def _is_added_to(self, index: int) -> bool:
+        """True for the `x` of `x.append(...)` and of `x[key] = ...`."""
+        following = self.ops[index + 1]
+        if following.name in ("CONSTANT", "LOCAL"):
+            return self.ops[index + 2].name == "STORE_SUBSCR"
+        return (following.name, following.argument) == ("ATTRIBUTE", "append")
 
     def _takes_constant_key(self, index: int) -> bool:
         """True for `x.__dict__["key"]`, `x.__dict__.get("key")` and `"key" in x.__dict__`."""

@@ -6,7 +6,8 @@ import linecache
 import os
 import sys
 import sysconfig
-from types import FrameType
+from traceback import walk_tb
+from types import FrameType, TracebackType
 
 import numpy as np
 import torch
@@ -83,6 +84,12 @@ def blame(frame: FrameType | None) -> str:
             break
         frame = frame.f_back
     return ""
+
+
+def blame_traceback(traceback: TracebackType | None) -> str:
+    """The innermost line of the user's code that an exception has passed through."""
+    lines = [(frame.f_code.co_filename, number) for frame, number in walk_tb(traceback)]
+    return next((f"{filename}:{number}" for filename, number in reversed(lines) if not library_module(filename)), "")
 
 
 def user_line() -> str:

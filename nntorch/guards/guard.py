@@ -5,12 +5,15 @@ from typing import Any
 
 from nntorch.guards.bulk import Bulk
 from nntorch.guards.facts import Fact
+from nntorch.guards.logs import Log
 from nntorch.guards.values import is_frozen
 
 
 class Guard:
-    def __init__(self, facts: Sequence[Fact], writes: Sequence[tuple[Fact, Any]] = ()) -> None:
-        self._facts, self._writes = facts, writes
+    def __init__(
+        self, facts: Sequence[Fact], writes: Sequence[tuple[Fact, Any]] = (), logs: Sequence[Log] = ()
+    ) -> None:
+        self._facts, self._writes, self._logs = facts, writes, logs
         self._broken: Fact | None = None
         # A cache that was handed over may be written later, so it cannot be handed over again after a reset.
         self._single_use = not all(is_frozen(value) for _, value in writes)
@@ -42,6 +45,8 @@ class Guard:
         """Make the forward's own writes to Python state. Call it once after each step that ran from the trace."""
         for fact, value in self._writes:
             fact.write(value)
+        for log in self._logs:
+            log()
         if self._single_use:
             self._spent, self._writes = True, ()
 

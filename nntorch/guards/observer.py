@@ -2,13 +2,16 @@
 
 import datetime
 import functools
+import gc
 import importlib.util
 import os
 import random
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -53,6 +56,14 @@ _CALL = torch.nn.Module._call_impl.__code__
 _KNOWN = {id(code) for code in (torch.nn.Module.__getattr__.__code__, _CALL, *_CALL.co_consts)}
 
 
+_builtin = threading.local()
+
+
+def called_builtin() -> object:
+    """The built-in function that a line of the forward is inside of, if it is inside one."""
+    return getattr(_builtin, "function", None)
+
+
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
     """Run `function` at full speed and unseen. For the tracer's own work, which calls no code of the user's."""
 
@@ -94,7 +105,7 @@ class Observer:
     def observe(self, run: Callable[[], T]) -> T:
         tracer, profiler, on_call = sys.gettrace(), sys.getprofile(), self._on_call
         # On a GPU, autograd would otherwise run hooks and custom backwards on a thread that is not followed.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), _without_collection():
             sys.settrace(on_call)
             sys.setprofile(self._on_profile)
             try:
@@ -169,7 +180,7 @@ class Observer:
         if library_module(frame.f_code.co_filename):
             names = names & frame.f_globals.keys()  # Nobody shadows a builtin inside torch.
         self.state.use_globals(frame.f_globals, names, line.global_stores)
-        self.state.use(line.loads, line.stores)
+        self.state.use(line.loads, line.stores, line.reads)
         package = frame.f_globals.get("__package__")
         self._imports.update(importlib.util.resolve_name(name, package) for name in line.imports)
         return line
@@ -221,7 +232,10 @@ class Observer:
             if frame is self._muted_by and event in self._unmute_on:
                 self._muted_by = None
         elif event == "c_call" and (frame.f_trace is not None or type(arg.__self__) is torch.Generator):
+            _builtin.function = arg
             self._on_builtin(frame, arg)
+        elif event in ("c_return", "c_exception") and frame.f_trace is not None:
+            _builtin.function = None
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
         receiver = function.__self__
@@ -246,6 +260,18 @@ class Observer:
                 self.state.use([name])
             elif not _is_torch(frame):
                 self._expose(owner)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector's callbacks, and the `__del__` of unrelated garbage, would pass for a part of the forward."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _strings(frame: FrameType) -> list[str]:

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import logging
 import operator
 import random
 import sys
@@ -36,7 +37,7 @@ from nntorch.errors import TraceError
 from nntorch.guards.facts import Class, Fact, Field, Items, NoNewNames, Reading, Slot, TensorHooks
 from nntorch.guards.frames import library_module
 from nntorch.guards.switches import switches
-from nntorch.guards.values import MISSING, is_atom, is_traced, traced_in
+from nntorch.guards.values import MISSING, is_atom, is_deferred, is_traced, traced_in
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Names that are used without appearing in any line that is followed.
@@ -72,13 +73,14 @@ class State:
         self.memos: list[tuple[str, Any]] = []
         self.seen: dict[int, object] = {}
         self.loaded: set[str] = set()
+        self.read: set[str] = set()  # Attributes and variables that are loaded for more than to add to them.
         self._names: set[str] = set()
         self._namespaces: dict[int, Namespace] = {}
         self._by_owner: dict[int, Namespace] = {}
         self._unexposed: list[Namespace] = []  # Of instances and classes.
         self._ran: dict[int, CodeType] = {}
         self._waiting: dict[str | int, list[Callable[[], None]]] = defaultdict(list)  # For a name, or a code's id.
-        self._holders: Counter[int] = Counter()
+        self.holders: Counter[int] = Counter()
         self._queue: deque[tuple[Any, str]] = deque()
         self.use(_IMPLICIT)
         self.use_globals(vars(nn.modules.module), [f"_global{name}" for name in _MODULE_HOOKS])
@@ -89,9 +91,10 @@ class State:
         self._queue.append((value, label))
         self._drain()
 
-    def use(self, loads: Iterable[str], stores: Iterable[str] = ()) -> None:
+    def use(self, loads: Iterable[str], stores: Iterable[str] = (), reads: Iterable[str] | None = None) -> None:
         """A line is about to read or write attributes of these names."""
         self.loaded.update(loads)
+        self.read.update(loads if reads is None else reads)
         for name in (*loads, *stores):
             if name not in self._names:
                 self._names.add(name)
@@ -150,7 +153,7 @@ class State:
     def _drop_orphans(self) -> None:
         """Undo writes to a container that the run then threw away, as `parametrize.cached` does with its cache."""
         rebound = [fact for fact in self.facts if isinstance(fact, Slot) and fact.read() is not fact.value]
-        orphans = {id(slot.value) for slot in rebound if self._holders[id(slot.value)] == 1}
+        orphans = {id(slot.value) for slot in rebound if self.holders[id(slot.value)] == 1}
         orphans -= {id(slot.read()) for slot in rebound}
         for fact in self.facts:
             if isinstance(fact, Items) and id(fact.container) in orphans and traced_in(fact.read(), self.seen):
@@ -176,6 +179,7 @@ class State:
                 for key in namespace.before:
                     self._follow(namespace, key)
                 self.loaded.update(namespace.before)
+                self.read.update(namespace.before)
                 if isinstance(namespace.owner, nn.Module):
                     self.use([*namespace.before.get("_modules", ())])
         self._drain()
@@ -200,8 +204,11 @@ class State:
     def _drain(self) -> None:
         while self._queue:
             value, label = self._queue.popleft()
-            self._holders[id(value)] += 1
-            if not (is_atom(value) or id(value) in self.seen or is_traced(value)) and value is not sys:
+            self.holders[id(value)] += 1
+            if (
+                not (is_atom(value) or id(value) in self.seen or is_traced(value) or is_deferred(value))
+                and value is not sys
+            ):
                 self.seen[id(value)] = value
                 self._enter(value, label)
 
@@ -222,7 +229,7 @@ class State:
 
     def _enter_class(self, kind: type) -> None:
         self._queue += ((base, "") for base in (*kind.__bases__, type(kind)))
-        if _is_mutable(kind):
+        if _is_mutable(kind) and kind is not logging.Logger:  # The tracer may be listening to its methods.
             (space,) = gc.get_referents(vars(kind))  # The dict behind the read-only proxy is twice as fast to ask.
             self._enter_namespace(space, kind.__qualname__, kind)
 

@@ -20,6 +20,28 @@ class _Missing:
 
 MISSING: Any = _Missing()
 
+
+class Deferred:
+    """A number that the forward read from a tensor, and that has another value after every run."""
+
+    __slots__ = ()
+
+    def current(self) -> Any:
+        raise NotImplementedError
+
+    def is_ready(self) -> bool:
+        """Whether it has its value by the time the forward returns."""
+        raise NotImplementedError
+
+
+def is_deferred(value: object) -> bool:
+    return issubclass(type(value), Deferred)
+
+
+def resolved(value: Any) -> Any:
+    return value.current() if is_deferred(value) else value
+
+
 _NUMBERS = (float, complex, np.generic)
 _ATOMS = (int, str, bytes, range, type(None), _Missing, torch.dtype, torch.device, torch.layout, np.dtype, *_NUMBERS)
 
@@ -58,7 +80,15 @@ def same(old: Any, new: Any, depth: int = 8) -> bool:
 
 def tensors_in(value: object, known: Container[int] = ()) -> list[torch.Tensor]:
     """The tensors that `value` holds, however deep. Objects whose id is in `known` are not entered."""
-    found: list[torch.Tensor] = []
+    return _instances_in(value, torch.Tensor, known)
+
+
+def deferred_in(value: object, known: Container[int] = ()) -> list[Deferred]:
+    return _instances_in(value, Deferred, known)
+
+
+def _instances_in(value: object, wanted: type, known: Container[int]) -> list[Any]:
+    found = []
     seen, stack = set(), [value]
     while stack:
         item: Any = stack.pop()
@@ -66,9 +96,9 @@ def tensors_in(value: object, known: Container[int] = ()) -> list[torch.Tensor]:
         if id(item) in seen or is_atom(item) or issubclass(kind, type | ModuleType | CodeType | FrameType):
             continue
         seen.add(id(item))
-        if issubclass(kind, torch.Tensor):
+        if issubclass(kind, wanted):
             found.append(item)
-        elif id(item) in known:
+        elif id(item) in known or issubclass(kind, torch.Tensor | Deferred):
             continue
         elif kind is weakref.ref:
             stack.append(item())

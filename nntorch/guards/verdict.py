@@ -17,10 +17,11 @@ from nntorch.errors import TraceError
 from nntorch.guards.facts import Fact, Slot, Switch
 from nntorch.guards.frames import refusal
 from nntorch.guards.guard import Guard
+from nntorch.guards.logs import Log, as_log
 from nntorch.guards.observer import RANDOM, Observer
 from nntorch.guards.origins import BATCH, CONSTANT, Origins
 from nntorch.guards.state import State, memoized_values
-from nntorch.guards.values import is_frozen, is_traced, same, tensors_in, traced_in
+from nntorch.guards.values import deferred_in, is_frozen, is_traced, same, tensors_in, traced_in
 
 T = TypeVar("T")
 Write = tuple[Fact, Any]
@@ -65,12 +66,14 @@ def watch(run: Callable[[], T], roots: Iterable[object]) -> tuple[T, Guard]:
     writes, scratch = first.writes, set[Hashable]()
     if first.memoized or any(first.stored(value) for _, value in writes):
         writes, scratch = _without_traced_tensors(first, run, roots)
+    logs = _logs(first, run, roots)
+    writes, scratch = [write for write in writes if write[0].address not in logs], scratch | logs.keys()
     unread = {fact.address for fact, value in writes if _is_unread(fact, value, first.state)}
     if any(fact.address not in unread for fact, _ in writes):
         _require_settling(writes, scratch, run, roots)
     overwritten = unread | scratch
     facts = [fact for fact in first.state.facts if fact.address not in overwritten]
-    return first.result, Guard([*facts, *first.state.absences()], writes)
+    return first.result, Guard([*facts, *first.state.absences()], writes, list(logs.values()))
 
 
 def _attempt(
@@ -100,6 +103,17 @@ def _undo(facts: Iterable[Fact]) -> None:
 def _line_of(fact: Fact, known: _Run, run: Callable[[], object], roots: Sequence[object]) -> str:
     """Run again, checking `fact` after each line. That is too slow to do for every fact on the first run."""
     return _attempt(run, roots, [fact]).observer.lines.get(fact.address, known.observer.where)
+
+
+def _logs(first: _Run, run: Callable[[], object], roots: Sequence[object]) -> dict[Hashable, Log]:
+    logs = {}
+    for fact, value in first.writes:
+        if deferred_in(value, first.state.seen):
+            if (log := as_log(fact, value, first.state)) is None:
+                cause = f"the forward keeps a number that it read from a tensor in {fact.label}, for more than a log."
+                raise refusal(_line_of(fact, first, run, roots), cause, _CHANGE_REMEDY)
+            logs[fact.address] = log
+    return logs
 
 
 def _is_unread(fact: Fact, value: object, state: State) -> bool:

@@ -12,10 +12,11 @@ from nntorch.rewrites.lower import lower_calls
 from nntorch.runtime.views import bind, own_start, window
 
 
-def evaluate(calls: Sequence[Call], result: Ref, batch: Mapping[Storage, Tensor]) -> Tensor:
+def evaluate(calls: Sequence[Call], results: Sequence[Ref], batch: Mapping[Storage, Tensor]) -> list[Tensor]:
     calls = lower_calls(calls)
     mutated = {ref.storage for call in calls for ref in call.mutated}
     last_use = {ref.storage: call for call in calls for ref in call.inputs + call.results}
+    wanted = {ref.storage for ref in results}
     held: dict[Storage, tuple[Any, int]] = {}
 
     def resolve(ref: Ref) -> Any:
@@ -25,7 +26,7 @@ def evaluate(calls: Sequence[Call], result: Ref, batch: Mapping[Storage, Tensor]
             if storage.opaque:
                 held[storage] = Box(), 0
             elif source is None:
-                held[storage] = torch.empty(storage.nbytes, dtype=torch.uint8, device=storage.device), 0
+                held[storage] = torch.zeros(storage.nbytes, dtype=torch.uint8, device=storage.device), 0
             else:
                 start = own_start(source) if storage.late else 0
                 if storage in mutated:
@@ -38,13 +39,13 @@ def evaluate(calls: Sequence[Call], result: Ref, batch: Mapping[Storage, Tensor]
     generators = {
         value: value.get_state() for c in calls for value in c.args.values() if isinstance(value, torch.Generator)
     }
-    with torch.random.fork_rng(devices), torch.no_grad(), torch.autocast(result.device.type, enabled=False):
+    with torch.random.fork_rng(devices), torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
         for call in calls:
             for thunk in bind(call, resolve):
                 thunk()
             for ref in call.inputs + call.results:
-                if last_use[ref.storage] is call and ref.storage is not result.storage:
+                if last_use[ref.storage] is call and ref.storage not in wanted:
                     held.pop(ref.storage, None)
     for generator, state in generators.items():
         generator.set_state(state)
-    return resolve(result)
+    return list(map(resolve, results))

@@ -96,14 +96,14 @@ def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
                 tensors.append(value)
             return slots[id(value)]
         if issubclass(type(value), _VALUES):
-            return _Value((type(value), repr(value)), value)
+            return _Value((type(value), repr(value)), value)  # type: ignore[arg-type]
         if id(value) not in inside and _holds_tensors(value, _MAX_DEPTH):
             blank = copy.copy(value)
             vars(blank).update(dict.fromkeys(vars(value)))
             inside.add(id(value))
             attributes = shape(dict(vars(value)))
             inside.remove(id(value))
-            return _Record(_Value(type(value), blank), attributes)
+            return _Record(_Value(type(value), blank), attributes)  # type: ignore[arg-type]
         return _Value(id(value), value)
 
     def shape(value: Any) -> Shape:

@@ -1,20 +1,28 @@
-"""Where an op on fake tensors, or its schema, says something else than its kernel does."""
+"""Where torch does something else on fake tensors than on real ones."""
 
+import inspect
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 aten = torch.ops.aten
 
 _BATCH_NORM_BACKWARDS = (aten.native_batch_norm_backward.default, aten.cudnn_batch_norm_backward.default)
 
 
-def corrected(op: Any, args: dict[str, Any], result: Any) -> Any:
-    """The results as the real kernel makes them."""
-    if op is aten.native_batch_norm.default and args["input"].device.type == "cpu":
+def run_corrected(op: Any, named: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The fake results, as the real kernel makes them."""
+    if str(op) == "aten._grouped_mm.default" and args[0].dtype != torch.bfloat16:
+        # The fake kernel knows only the one type of the fastest GPU kernel.
+        narrow = (operand.new_empty([-(-size // 8) * 8 for size in operand.shape]).bfloat16() for operand in args[:2])
+        aligned = (t[tuple(map(slice, operand.shape))] for t, operand in zip(narrow, args, strict=False))
+        return args[0].new_empty(op(*aligned, *args[2:3]).shape)
+    result = op(*args, **kwargs)
+    if op is aten.native_batch_norm.default and named["input"].device.type == "cpu":
         # With a 16-bit input, the statistics have the type of the weights or of the running statistics.
-        vectors = (args[name] for name in ("weight", "bias", "running_mean") if args[name] is not None)
-        dtype = next(vectors, args["input"]).dtype
+        vectors = (named[name] for name in ("weight", "bias", "running_mean") if named[name] is not None)
+        dtype = next(vectors, named["input"]).dtype
         return result[0], *(statistic.to(dtype) for statistic in result[1:])
     return result
 
@@ -24,3 +32,22 @@ def without_unread(op: Any, args: dict[str, Any]) -> dict[str, Any]:
     if op in _BATCH_NORM_BACKWARDS and args.get("train", True):
         return args | {"running_mean": None, "running_var": None}
     return args
+
+
+def padding_to_zero(layer: nn.Module) -> Tensor | None:
+    """After the last layer of an nn.TransformerEncoder: the positions that its fast path would have left out.
+
+    Any tracer turns that path off. The other gives the same numbers, except that padded positions are not zero.
+    """
+    if layer.training or not isinstance(layer, nn.TransformerEncoderLayer) or torch._C._len_torch_function_stack() > 1:
+        return None
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not nn.TransformerEncoder.forward.__code__:
+        frame = frame.f_back
+    if frame is None or (found := frame.f_locals)["self"].layers[-1] is not layer:
+        return None
+    if "has_torch_function" not in found["why_not_sparsity_fast_path"]:
+        return None
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in found["tensor_args"]):
+        return None
+    return found["src_key_padding_mask"].ne(0).unsqueeze(-1)

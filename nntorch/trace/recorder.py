@@ -5,6 +5,7 @@ tied weights and plain tensor attributes need no special care, and nothing real 
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -13,11 +14,10 @@ import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from nntorch.guards import unwatched, user_line
-from nntorch.guards.frames import refusal
+from nntorch.guards.frames import blame_traceback, refusal
 from nntorch.machine import machine_for
 from nntorch.ops import kernel_for
 from nntorch.ops.generic import flatten_results
@@ -27,12 +27,21 @@ from nntorch.ops.table import aten
 from nntorch.program import Call, Ref, Storage
 from nntorch.trace import values
 from nntorch.trace.autograd import current_node
-from nntorch.trace.corrections import corrected, without_unread
-from nntorch.trace.schema import named_arguments, returns_nothing, written_names
+from nntorch.trace.corrections import run_corrected, without_unread
+from nntorch.trace.escapes import Escapes
+from nntorch.trace.messages import Messages
+from nntorch.trace.readings import Reading
+from nntorch.trace.schema import is_random, named_arguments, returns_nothing, written_names
 from nntorch.trace.scopes import Scopes
 from planner.records import Role
 
 _DEVICE = torch.ops.prim.device.default
+_NO_DATA = ("data is not allocated yet", "Cannot access data pointer")
+_NEEDS_VALUES = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.UnsupportedOperatorException,
+)
 _recording_threads: set[int] = set()
 
 
@@ -60,6 +69,9 @@ class Recorder(TorchDispatchMode):
         #: The autograd node of each call in a segment after the first.
         self.nodes: dict[Call, Any] = {}
         self.scopes = Scopes(self.ref)
+        self.proxy = weakref.proxy(self)
+        self.messages = Messages(self)
+        self.has_readings = False
         #: The user's tensors that the step touches, by id, each with its twin.
         self.twins: dict[int, tuple[Tensor, Tensor]] = {}
         #: The real batch, for evaluating a value that the forward branches on.
@@ -76,8 +88,14 @@ class Recorder(TorchDispatchMode):
         torch.clear_autocast_cache()
         _recording_threads.add(threading.get_ident())
         try:
-            with self._fake_mode, self, _Escapes(self), torch.autograd.set_multithreading_enabled(False):
+            with self._fake_mode, self, Escapes(self), torch.autograd.set_multithreading_enabled(False):
                 yield
+        except BaseException as error:
+            self.messages.stop(error)
+            self._explain(error)
+            raise
+        else:
+            self.messages.stop(None)
         finally:
             _recording_threads.discard(threading.get_ident())
             torch.clear_autocast_cache()
@@ -87,6 +105,22 @@ class Recorder(TorchDispatchMode):
     def refuse(self, what: str, remedy: str) -> NoReturn:
         self._refused = refusal(user_line(), f"the step {what}.", remedy)
         raise self._refused
+
+    def _explain(self, error: BaseException) -> None:
+        """C++ code that takes a fake tensor's data fails in words that would mean nothing to the user."""
+        if isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_DATA):
+            where = blame_traceback(error.__traceback__)
+            cause = "the step calls a function that reads a tensor's memory directly, as packed sequences do."
+            raise refusal(where, cause, "Use padded tensors with a mask, or do that part outside the model.") from error
+
+    def reading(self, tensor: Tensor, convert: Callable[[Tensor], Any], kind: type = Tensor) -> Reading:
+        self.has_readings = True
+        self.messages.listen()
+        return Reading.of(self, tensor, convert, kind)
+
+    def fake(self, ref: Ref) -> Tensor:
+        """A fake tensor for the whole of a new storage."""
+        return self._window(self._base(ref.storage), ref)
 
     def emit(self, call: Call) -> None:
         self.calls.append(call)
@@ -105,7 +139,7 @@ class Recorder(TorchDispatchMode):
         ref = self.ref(output).like()
         small = ref.nbytes <= machine_for(ref.device).staged_bytes
         ref.storage.role, ref.storage.late = "input" if small else "gradient", True
-        return self._window(self._base(ref.storage), ref)
+        return self.fake(ref)
 
     def placeholder(self, like: Tensor, role: Role) -> Tensor:
         """A fake tensor that stands for one which the caller supplies at every step."""
@@ -114,7 +148,7 @@ class Recorder(TorchDispatchMode):
         device = self.device if like.is_meta else like.device
         storage = Storage(extent * like.element_size() if like.numel() else 0, device, role, late=True)
         self.batch[storage] = like
-        return self._window(self._base(storage), Ref.of(like, storage)._replace(offset=0))
+        return self.fake(Ref.of(like, storage)._replace(offset=0))
 
     def twin(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
@@ -180,25 +214,25 @@ class Recorder(TorchDispatchMode):
             with self:
                 return fakes[0].shape == fakes[1].shape and bool((fakes[0] == fakes[1]).all())
         named = named_arguments(op, fakes, keywords)
-        result = corrected(op, named, self._run(op, fakes, keywords))
+        try:
+            result = run_corrected(op, named, fakes, keywords)
+        except _NEEDS_VALUES:
+            return self._run_for_shapes(op, named)
         self._record(op, without_unread(op, named), result)
         # An in-place op returns its argument, which for a weight or a buffer is the real tensor.
         return args[0] if fakes and result is fakes[0] and written_names(op) else result
 
-    def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        try:
-            return op(*args, **kwargs)
-        except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
-            remedy = "Keep shapes fixed: use torch.where or a mask in place of selecting elements."
-            self.refuse(f"calls {op}, whose result has a size that depends on tensor values", remedy)
-        except fake_tensor.UnsupportedOperatorException:
+    def _run_for_shapes(self, op: Any, args: dict[str, Any]) -> Any:
+        # Nothing is known about other libraries' ops, so they are not run just to see what they give.
+        if op.namespace != "aten" or written_names(op) or is_random(op):
             remedy = "Give it one with torch.library.register_fake, or use another op."
             self.refuse(f"calls {op}, which has no rule for the shapes of its results", remedy)
+        return values.run_for_shapes(self, op, {name: _map_tensors(value, self.ref) for name, value in args.items()})
 
     def _literal(self, tensor: Tensor) -> Tensor:
         """`torch.tensor(...)` makes a new tensor at every call, which the forward is free to change."""
         storage = Storage(tensor.untyped_storage().nbytes(), tensor.device)
-        fake = self._window(self._base(storage), Ref.of(tensor, storage))
+        fake = self.fake(Ref.of(tensor, storage))
         self.emit(Call(copy, {"source": Ref.constant(tensor)}, (self.ref(fake),), self.scopes.origin()))
         return fake
 
@@ -233,30 +267,3 @@ class Recorder(TorchDispatchMode):
             if tensor is not None and _identity(tensor) in self._storages:
                 storage = self._storages[_identity(tensor)][0]
                 storage.nbytes = max(storage.nbytes, tensor.untyped_storage().nbytes())
-
-
-class _Escapes(TorchFunctionMode):
-    """Catches the ways to reach a tensor's contents that no ATen op reports."""
-
-    _READS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__})
-    _WRITES = (Tensor.data.__set__, Tensor.grad.__set__)  # type: ignore[attr-defined, union-attr]
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        recorder = self.recorder
-        if func is Tensor.tolist:
-            return values.read(recorder, recorder.ref(args[0]), as_list=True)
-        if func in self._READS:
-            recorder.refuse(
-                "reads or prints a tensor's contents", "Return the tensor beside the loss and read it there."
-            )
-        if func in self._WRITES:
-            recorder.refuse(
-                "assigns to `.data` or `.grad`", "Write in place, as in `with torch.no_grad(): w.copy_(...)`."
-            )
-        if func in (Tensor.backward, torch.autograd.backward):
-            recorder.refuse("calls backward itself", "Return the loss; with checkpoint, pass `use_reentrant=False`.")
-        return func(*args, **kwargs or {})

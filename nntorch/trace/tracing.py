@@ -21,7 +21,7 @@ from nntorch.trace.batch import Batch, Shape
 from nntorch.trace.fingerprint import fingerprint
 from nntorch.trace.recorder import Recorder
 from nntorch.trace.scopes import OUTSIDE, module_paths, tensor_names
-from nntorch.trace.values import expect
+from nntorch.trace.values import CHECKS
 from planner.records import GRAD, Role
 
 #: Whose gradient it is: a weight's, or that of the input at this position.
@@ -52,7 +52,7 @@ class Trace:
         #: Equal for traces of one batch that can share a plan.
         self.fingerprint = fingerprint(self.program, [*self.inputs, *self.seeds], self.touched, self.owners)
         #: Whether it holds only while some tensor's value stays as it was.
-        self.branches = any(call.kernel is expect for call in calls)
+        self.branches = any(call.kernel in CHECKS for call in calls)
         #: The user's memory that a run changes, and the generators that it draws from.
         self.mutated = {ref.storage for call in calls for ref in call.mutated if ref.storage.external}
         draws = (call for call in calls if call.kernel.random(call))

@@ -189,9 +189,9 @@ def test_hooks_that_rebind_the_weight(derive):
         lambda m, x: x * random.random(),
         lambda m, x: m.seen.append(1) or x,
         lambda m, x: setattr(m, "seen", x) or x,
-        lambda m, x: x if x.sum() > 0 else x.nonzero().float(),
+        lambda m, x: x * x.sum().item(),
     ],
-    ids=["random", "append", "store", "branch"],
+    ids=["random", "append", "store", "float"],
 )
 def test_a_refusal_points_at_the_line_and_changes_no_weight(body):
     model = Scripted(body, seen=[])

@@ -1,0 +1,37 @@
+"""A tile writes into part of a tensor, so every elementwise kernel has to respect its result's strides."""
+
+import pytest
+import torch
+from torch import nn
+
+from nntorch.ops import kernel_for
+from nntorch.ops.pointwise import is_pointwise
+from nntorch.trace.schema import named_arguments
+
+ACTIVATIONS = ["GELU", "SiLU", "Mish", "ELU", "Softplus", "Hardswish", "Hardsigmoid", "LeakyReLU", "Tanh", "Sigmoid"]
+
+
+class Pointwise(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if is_pointwise(op):
+            self.calls.append((op, named_arguments(op, args, kwargs or {}), result))
+        return result
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_and_their_derivatives_fill_a_result_with_gaps(name):
+    x, dy = torch.randn(16, 64, requires_grad=True), torch.randn(16, 64)
+    with Pointwise() as seen:
+        torch.autograd.grad(getattr(nn, name)()(x), x, dy)
+    assert len(seen.calls) >= 2
+    for op, args, expected in seen.calls:
+        out = torch.full((16, 128), torch.nan)[:, 64:]
+        with torch.no_grad():
+            for thunk in kernel_for(op).bind(out, **args):
+                thunk()
+        torch.testing.assert_close(out, expected)
