@@ -1,7 +1,10 @@
 """`LayerNode`: a layer, its properties and, inside a `Network`, its weights."""
 
 import contextlib
+import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -22,6 +25,13 @@ from nntorch.network.spec import NodeSpec, declare
 SCALE = "_scale"
 
 
+def _caller() -> str:
+    """The "file:line" that called into this package."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    outside = (at for at in frames if at[0].f_globals.get("__package__") != __package__)
+    return next((f"{frame.f_code.co_filename}:{number}" for frame, number in outside), "")
+
+
 class LayerNode(nn.Module):
     """One node of a network: `LayerNode("fully_connected", name="fc1", unit=128, activation="relu")`.
 
@@ -32,7 +42,7 @@ class LayerNode(nn.Module):
     def __init__(self, layer: str | nn.Module | Layer | type[Layer] | NodeSpec, **properties: Any) -> None:
         super().__init__()
         try:
-            self.spec = layer if isinstance(layer, NodeSpec) else declare(layer, properties)
+            self.spec = layer if isinstance(layer, NodeSpec) else replace(declare(layer, properties), line=_caller())
         except props.PropertyError as error:
             kind = layer if isinstance(layer, str) else getattr(layer, "__name__", type(layer).__name__)
             name = f" {properties['name']!r}" if "name" in properties else ""
@@ -54,6 +64,11 @@ class LayerNode(nn.Module):
     @property
     def layer(self) -> Layer:
         return self.spec.layer
+
+    @property
+    def source_line(self) -> str:
+        """The "file:line" where the node was declared, in Python or in an INI file."""
+        return self.spec.line
 
     @property
     def loss(self) -> Tensor:
@@ -89,7 +104,7 @@ class LayerNode(nn.Module):
     def clone(self, **properties: Any) -> "LayerNode":
         """A new node with this configuration, changed by `properties`, and no weights. A wrapped module is reused."""
         layer = self.layer.module if isinstance(self.layer, Wrapped) else type(self.layer)
-        return LayerNode(layer, **self.spec.properties() | properties)
+        return LayerNode(replace(LayerNode(layer, **self.spec.properties() | properties).spec, line=self.spec.line))
 
     def weight_names(self) -> list[str]:
         """In the order of nntrainer's files, statistics and shared weights included."""

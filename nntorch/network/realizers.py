@@ -85,7 +85,9 @@ def append_activation_and_flatten(nodes: Nodes, network: NetworkSpec) -> Nodes:
         for key, layer in (added | ({"flatten": Flatten()} if node.flatten else {})).items():
             source = Connection(expanded[-1].id, raw=True)
             last[node.id] = f"{node.id}/{key}_realized"
-            expanded.append(NodeSpec(layer=layer, name=last[node.id], origin=node.id, input_layers=(source,)))
+            expanded.append(
+                NodeSpec(layer=layer, name=last[node.id], origin=node.id, line=node.line, input_layers=(source,))
+            )
 
     def redirect(sources: Iterable[Connection]) -> tuple[Connection, ...]:
         return tuple(old if old.raw else old._replace(node=last.get(old.node, old.node)) for old in sources)
@@ -108,7 +110,9 @@ def attach_loss(nodes: Nodes, network: NetworkSpec) -> Nodes:
             source = (Connection(node.id),)
             attached += [
                 node,
-                NodeSpec(layer=LAYERS[kind](), name=f"{origin}/loss", origin=origin, input_layers=source),
+                NodeSpec(
+                    layer=LAYERS[kind](), name=f"{origin}/loss", origin=origin, line=node.line, input_layers=source
+                ),
             ]
         elif isinstance(node.layer, Activation) and node.layer.activation in ("softmax", "sigmoid"):
             name = f"{origin}/loss" if node.origin else node.id

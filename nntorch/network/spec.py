@@ -94,6 +94,8 @@ class NodeSpec:
     layer: Layer = field(default=Layer(), metadata=INTERNAL)
     #: For a node that a realizer added, the node that it was added for.
     origin: str = field(default="", metadata=INTERNAL)
+    #: "file:line" of the declaration.
+    line: str = field(default="", metadata=INTERNAL, compare=False)
 
     name: Name | None = None
     input_layers: Connections = ()

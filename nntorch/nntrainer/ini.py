@@ -170,7 +170,7 @@ def _layer(section: Section, decays: bool) -> NodeSpec:
         section.ignore(key, "adamw uses only its own weight_decay")
     if values.get("distribute", "").lower() == "true":
         section.ignore("flatten", "the layer has distribute")
-    return declare(kind, _lowered(values) | {"name": section.name})
+    return replace(declare(kind, _lowered(values) | {"name": section.name}), line=f"{section.file}:{section.line}")
 
 
 def _layers(

@@ -27,6 +27,8 @@ class Section:
     file: Path
     name: str
     values: dict[str, str]
+    #: The line of its first header.
+    line: int
 
     def __str__(self) -> str:
         return f"{self.file}, section [{self.name}]"
@@ -73,8 +75,9 @@ def read_sections(path: Path) -> dict[str, Section]:
         raise IniError(f"{path} holds NUL bytes, so it is UTF-16 or not text. Save it as UTF-8.")
     parser = configparser.RawConfigParser(delimiters="=", strict=False, default_section="\0")
     parser.SECTCRE = re.compile(r"\[(?P<header>[^\]]*)\]$")  # type: ignore[misc]
+    lines = list(_lines(text))
     try:
-        parser.read_file(_lines(text), str(path))
+        parser.read_file(lines, str(path))
     except configparser.ParsingError as error:
         number = error.lineno if isinstance(error, configparser.MissingSectionHeaderError) else error.errors[0][0]
         line = text.split("\n")[number - 1 : number]
@@ -82,8 +85,9 @@ def read_sections(path: Path) -> dict[str, Section]:
             f"{path}, line {number}: found {''.join(line).strip()[:80]!r}, but needed a [section], "
             "or a key = value inside one."
         ) from None
+    headers = {line[1:-1]: number for number, line in reversed(list(enumerate(lines, 1))) if line.startswith("[")}
     sections = {
-        name: Section(path, name, {key: _value(key, value) for key, value in parser.items(name)})
+        name: Section(path, name, {key: _value(key, value) for key, value in parser.items(name)}, headers[name])
         for name in parser.sections()
     }
     for section in sections.values():

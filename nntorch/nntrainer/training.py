@@ -6,21 +6,20 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nntorch.checkpoint import CheckpointError, load_checkpoint, read_progress, save_checkpoint
-from nntorch.compiled import compile
+from nntorch.compiled import compile, release
 from nntorch.layers.losses import CrossSigmoid
 from nntorch.network import Network
 from nntorch.network.build import typical_tensor
 from nntorch.nntrainer.dataset import DatFile
 from nntorch.nntrainer.ini import IniModel
 from nntorch.nntrainer.weight_file import load_bin, save_bin
-from nntorch.step import TrainStep
 
 
 class Samples(NamedTuple):
@@ -74,12 +73,6 @@ class _Scored(nn.Module):
         y, label = outputs[self.output].flatten(1), batch[self.label].flatten(1)
         right = (y > 0.5) == (label > 0.5) if self.binary else y.argmax(1) == label.argmax(1)
         return loss, right.float().mean()
-
-
-def _release(planned: Any) -> None:
-    """Give back the arena, and keep the plans."""
-    session = planned._session if isinstance(planned, TrainStep) else planned._nntorch_engine.session
-    session.pools.drop_free()
 
 
 def hold_out(file: DatFile, share: float, seed: int) -> tuple[Samples, Samples]:
@@ -161,10 +154,10 @@ class Training:
     def evaluate(self, samples: Samples) -> Score:
         """The means over whole batches."""
         self._scored.eval()
-        _release(self.step)
+        self.step.release()
         batches = self._batches(samples, samples.indices, min(self.model.batch_size, len(samples.indices)))
         loss, *accuracy = np.mean([[float(value) for value in self._scored(*batch)] for batch in batches], 0).tolist()
-        _release(self._scored)
+        release(self._scored)
         return Score(loss, accuracy[0] if accuracy else None)
 
     def steps(self, save_every: float) -> Iterator[float]:

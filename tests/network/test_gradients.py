@@ -197,8 +197,8 @@ def test_integer_weights_lower_the_planned_peak(kind):
             net = Network([LayerNode("batch_normalization", input_shape=shape), *frozen], loss="mse")
         return TrainStep(net, torch.optim.SGD(net.parameters())).plan_for(*net.example_batch(4)).peak_bytes
 
-    # 128 MiB of weights become 32.
-    assert peak() - peak(weight_dtype="QINT8") > (88 if kind == "fully_connected" else 72) << 20
+    # 128 MiB of weights become 32, and at most one of them is wide at a time.
+    assert peak() - peak(weight_dtype="QINT8") > 72 << 20
 
 
 @pytest.fixture

@@ -188,6 +188,12 @@ def test_a_mistake_names_the_node_and_what_was_needed(message):
         Network([source(), *MISTAKES[message]()])
 
 
+def test_a_node_knows_the_line_that_declared_it():
+    net = Network([source(), dense("a")], loss="mse")
+    net.set_properties("a", activation="relu")
+    assert net["a/loss"].source_line == f"{__file__}:{dense.__code__.co_firstlineno + 1}"
+
+
 def test_names_that_a_module_cannot_have():
     net = Network([source("train"), dense("half"), dense("layer1.0"), dense("layer1_0")])
     x = torch.randn(2, 4)

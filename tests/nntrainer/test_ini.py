@@ -115,6 +115,13 @@ def test_a_mistake_names_the_file_and_its_place(message, load):
         load(WRONG[message])
 
 
+def test_a_node_knows_the_line_of_its_section(load, tmp_path):
+    net = load(CLEAN).network
+    assert [net[name].source_line for name in ("x", "conv/flatten_realized", "out/loss")] == [
+        f"{tmp_path / 'model.ini'}:{line}" for line in (7, 10, 16)
+    ]
+
+
 def test_backbones_are_spliced_in_under_their_own_names(load):
     stem = "[model]\nloss = mse\n[a]\ntype = fully_connected\nunit = 2\ninput_shape = 5\ntrainable = true"
     model = load(

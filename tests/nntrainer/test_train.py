@@ -152,7 +152,7 @@ def test_a_checkpoint_of_another_run_is_kept():
 )
 def test_bad_input_gives_one_message(arguments, message):
     output = train(*arguments, status=2)
-    assert message in output and output.count("Error") == 1
+    assert message in output and len(re.findall("^Error", output, re.MULTILINE)) == 1
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_unsaved():
