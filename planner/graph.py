@@ -49,7 +49,8 @@ class Graph:
         for key, value in stated.items():
             if key != "node" and getattr(known, key) not in (value, getattr(_UNSTATED, key)):
                 raise GraphError(f"Tensor {name!r} is requested with {key}={getattr(known, key)!r} and {value!r}.")
-        self.tensors[name] = replace(known, **stated | {"node": known.node or fields.get("node", "")})
+        stated["node"] = known.node or fields.get("node", "")
+        self.tensors[name] = replace(known, **stated)
         return name
 
     def view(self, name: str, base: str, shape: Sequence[int], dtype: str = "float32", **fields: Any) -> str:

@@ -69,7 +69,7 @@ def _check_names(graph: Graph) -> None:
         if unknown:
             raise GraphError(f"Op {op.name!r} names {unknown[0]!r}, which is not declared.")
     for name, view in graph.tensors.items():
-        if view.base is not None and math.prod(view.shape):
+        if view.base is not None and 0 not in view.shape:
             graph.root(name)
             last = math.prod(view.shape) - 1
             if view.strides is not None:

@@ -175,7 +175,9 @@ class _Walk:
         if self._is_spent(name):
             return 0.0, set()
         due, cost = self._next_use(name), 0.0
-        stack, inputs, counted = [name], set(), set()
+        stack = [name]
+        inputs: set[str] = set()
+        counted: set[str] = set()
         while stack:
             top = stack.pop()
             if top in self.on_file:

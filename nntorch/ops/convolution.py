@@ -16,7 +16,7 @@ from torch import Tensor
 from nntorch.ops import winograd
 from nntorch.ops.generic import describe
 from nntorch.ops.reductions import total
-from nntorch.ops.table import Axis, Builder, Thunks, aten, kernel, lowering
+from nntorch.ops.table import VECTOR, Axis, Builder, Thunks, aten, kernel, lowering
 from nntorch.program import Call, Ref
 
 
@@ -69,6 +69,7 @@ def _scratch(call: Call) -> int:
     if _is_matmul(x, weight, y, call["window"]):
         return 0
     copied = sum(ref.nbytes for ref in (x, y) if ref is call.out or ref.strides[1] != 1 or not ref.dense)
+    copied += x.nbytes + y.nbytes if x is call.out and x.shape[1] < VECTOR else 0
     # Other types take torch's own kernel on the CPU, which unfolds the input.
     unfolds = x.device.type == "cpu" and x.dtype != torch.float32
     unfolded = y.numel // y.shape[1] * math.prod(weight.shape[1:]) * x.dtype.itemsize if unfolds else 0
@@ -121,6 +122,9 @@ def convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, windo
 def convolution_input_grad(x: Tensor, y: Tensor, weight: Tensor, window: Window) -> Thunks:
     if _is_matmul(x, weight, y, window):
         yield partial(torch.mm, _rows(y), _matrix(weight), out=_rows(x))
+    elif x.is_cpu and x.shape[1] < VECTOR:
+        # The channels-last kernel would leave most of each vector empty.
+        yield lambda: x.copy_(_backward(y.contiguous(), x.new_empty(x.shape), weight, window, 0))
     else:
         # Only the shape and layout of the input are read, so the result stands in for it.
         yield lambda: x.copy_(_backward(_arrange(y), x, weight, window, 0))

@@ -1,7 +1,7 @@
 """Any ATen op: run it as PyTorch would, and copy its results into the arena."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -63,8 +63,9 @@ def generic(op: Any, **facts: Any) -> Kernel:
 
     # An op that returns nothing and changes nothing is there to raise.
     effect = returns_nothing(op) and not written_names(op)
-    base = Kernel(op_name(op), partial(run_and_copy, op), mutates=mutates, scratch=allocations, random=random)
-    return replace(base, **{"effect": effect, "replayable": op.namespace == "aten" and not effect} | facts)
+    defaults: dict[str, Any] = {"mutates": mutates, "scratch": allocations, "random": random, "effect": effect}
+    defaults["replayable"] = op.namespace == "aten" and not effect
+    return Kernel(op_name(op), partial(run_and_copy, op), **defaults | facts)
 
 
 def describe(*names: str, **facts: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nntorch.ops.generic import describe
 from nntorch.ops.pointwise import copy
-from nntorch.ops.table import Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
+from nntorch.ops.table import VECTOR, Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
 from nntorch.program import Call, Ref
 
 #: Below this many bytes, narrowing the indices costs more in calls than it saves.
@@ -45,9 +45,29 @@ def _arranged(op: Any, like: Tensor, outs: dict[str, Tensor], *args: Any) -> Thu
     yield run
 
 
-@kernel(**_FACTS, flops=lambda call: 100 * call["x"].numel)
+def _few_channels(x: Ref) -> bool:
+    """The CPU kernel is vectorized across channels only, and these do not fill a vector."""
+    return x.device.type == "cpu" and x.ndim == 4 and x.strides[1] == 1 and x.shape[1] < VECTOR <= x.shape[0]
+
+
+def _max_pool_scratch(call: Call) -> int:
+    return sum(ref.nbytes for ref in call.inputs + call.results) if _few_channels(call["x"]) else _rearranged(call)
+
+
+@kernel(**_FACTS | {"scratch": _max_pool_scratch}, flops=lambda call: 100 * call["x"].numel)
 def max_pool(out: Tensor, indices: Tensor, x: Tensor, window: tuple[Any, ...]) -> Thunks:
-    return _arranged(aten.max_pool2d_with_indices.out, x, {"out": out, "indices": indices}, x, *window)
+    if not _few_channels(Ref.constant(x)):
+        return _arranged(aten.max_pool2d_with_indices.out, x, {"out": out, "indices": indices}, x, *window)
+    pixels_first = x.permute(2, 3, 0, 1)
+
+    def run() -> None:
+        one_sample = pixels_first.contiguous().view(1, *x.shape[2:], -1).permute(0, 3, 1, 2)
+        for target, result in zip(
+            (out, indices), aten.max_pool2d_with_indices.default(one_sample, *window), strict=True
+        ):
+            target.copy_(result.view(out.shape))
+
+    return [run]
 
 
 @kernel(**_FACTS, flops=lambda call: 30 * call.out.numel)

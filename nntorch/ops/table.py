@@ -14,6 +14,8 @@ Thunk = Callable[[], object]
 Thunks = Iterable[Thunk]
 #: The types in which partial sums are as good as one long sum, and for which ops are taken apart.
 FULL_PRECISION = (torch.float32, torch.float64)
+#: The floats in a CPU vector register, at the least.
+VECTOR = 8
 
 
 @dataclass(frozen=True)

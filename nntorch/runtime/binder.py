@@ -16,7 +16,7 @@ from nntorch.ops.table import Thunk
 from nntorch.program import Call, Ref, Storage
 from nntorch.runtime.describe import WORKSPACE
 from nntorch.runtime.swap import Region, SwapFolder
-from nntorch.runtime.views import bind, flagged, own_start, window
+from nntorch.runtime.views import bind, flagged, late_thunk, own_start, window
 from nntorch.tiling.loop import Unit
 from planner import Op
 from planner.pool import Pool
@@ -106,7 +106,7 @@ class Binder:
         fixed = {
             ref: self._resolve(ref, offsets) for ref in call.inputs + call.results if not self._is_late(ref.storage)
         }
-        yield partial(_bind_and_run, call, fixed, self.late)
+        yield late_thunk(call, fixed, self.late)
 
     def _is_late(self, storage: Storage) -> bool:
         if storage.role == "input" and storage not in self._private:
@@ -171,11 +171,3 @@ class Binder:
         dying[0].append(self._pool.buffer)
         for step, blocks in dying.items():
             self.calls[step][:0] = [partial(block.fill_, _POISON) for block in blocks]
-
-
-def _bind_and_run(call: Call, fixed: Mapping[Ref, Any], late: Mapping[Storage, Tensor]) -> None:
-    def resolve(ref: Ref) -> Any:
-        return fixed[ref] if ref in fixed else window(late[ref.storage], ref, own_start(late[ref.storage]))
-
-    for thunk in bind(call, resolve):
-        thunk()

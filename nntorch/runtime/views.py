@@ -1,13 +1,13 @@
 """Real tensors for refs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nntorch.ops.table import Thunk
-from nntorch.program import Call, Ref, map_refs
+from nntorch.program import Call, Ref, Storage, map_refs, refs_in
 
 
 def window(base: Tensor, ref: Ref, start: int = 0) -> Tensor:
@@ -32,3 +32,32 @@ def own_start(tensor: Tensor) -> int:
 def bind(call: Call, resolve: Callable[[Ref], Any]) -> Iterable[Thunk]:
     outs = (map_refs(ref, resolve) for ref in call.outs)
     return call.kernel.bind(*outs, **{name: map_refs(value, resolve) for name, value in call.args.items()})
+
+
+def late_thunk(call: Call, fixed: Mapping[Ref, Any], late: Mapping[Storage, Tensor]) -> Thunk:
+    """Binds and runs a call, some of whose tensors are others at every step. All else is resolved beforehand."""
+
+    def is_late(value: object) -> bool:
+        return any(ref not in fixed for ref in refs_in(value))
+
+    def resolve(ref: Ref) -> Any:
+        if ref in fixed:
+            return fixed[ref]
+        tensor = late[ref.storage]
+        return tensor if ref in whole and _is(tensor, ref) else window(tensor, ref, own_start(tensor))
+
+    whole = {ref for ref in call.inputs + call.results if ref.whole and not (ref.conj or ref.neg)}
+    ready = {name: map_refs(value, fixed.get) for name, value in call.args.items() if not is_late(value)}
+    waiting = [(name, value) for name, value in call.args.items() if name not in ready]
+
+    def run() -> None:
+        args = {name: map_refs(value, resolve) for name, value in waiting}
+        for thunk in call.kernel.bind(*[ref and resolve(ref) for ref in call.outs], **ready, **args):
+            thunk()
+
+    return run
+
+
+def _is(tensor: Tensor, ref: Ref) -> bool:
+    plain = not (tensor.requires_grad or tensor.is_complex() or tensor.is_neg())
+    return plain and (tensor.stride(), tensor.shape, tensor.dtype) == (ref.strides, ref.shape, ref.dtype)

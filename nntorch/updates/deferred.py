@@ -22,7 +22,7 @@ def with_totals(program: Program, gradients: Sequence[tuple[Ref, Ref]], share: f
     """For each (tensor, its gradient), add `share` of the gradient to a total that the caller supplies."""
     build, names = Builder(), dict(program.names)
     name_of = {ref: name for name, ref in reversed(names.items())}
-    totals = []
+    totals: list[Ref] = []
     for owner, grad in gradients:
         total = owner.like()
         total.storage.role, total.storage.late = "gradient", True
@@ -60,7 +60,9 @@ def _probed_state_bytes(optimizer: Optimizer, wanted: set[int]) -> int:
     for key, weight in small.items():
         weight.requires_grad_().grad = torch.ones_like(weight) if key in wanted else None
     probe = object.__new__(type(optimizer))
-    hooks = {name: {} for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")}
+    hooks: dict[str, object] = {
+        name: {} for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")
+    }
     attributes = {name: value for name, value in vars(optimizer).items() if name not in ("step", "state", *hooks)}
     vars(probe).update(copy.deepcopy(attributes, dict(small)), **hooks, state=type(optimizer.state)(dict))  # type: ignore[call-overload]
     with torch.random.fork_rng([]):

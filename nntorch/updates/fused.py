@@ -265,7 +265,7 @@ def update_from_grads(optimizer: Optimizer, rule: Rule, swap_out: SwapOut | None
             weight, grad = slot.weight, slot.weight.grad
             assert grad is not None
             grad = grad if grad.stride() == weight.stride() else torch.empty_like(weight).copy_(grad)
-            tensors = [weight, grad, *(storage.tensor for storage in slot.moments.values())]
+            tensors: list[Any] = [weight, grad, *(storage.tensor for storage in slot.moments.values())]
             regions = [region for tensor in tensors if swap_out and (region := Region.holding(tensor))]
             size = _PIECE if regions else max(weight.numel(), 1)
             for piece, piece_grad, *moments in zip(*(_flat(tensor).split(size) for tensor in tensors), strict=True):

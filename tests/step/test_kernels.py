@@ -178,3 +178,10 @@ def test_logits_far_from_zero_and_masked_classes_lose_no_precision():
     function = Function(model, (40, 90))
     function.weights[0].data.round_()
     assert_same_training(function, [batch], sgd, tolerance=1e-6, budget="least")
+
+
+def test_pooling_and_convolution_of_fewer_channels_than_fill_a_vector():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(3, 5, 2), nn.Flatten()]
+    batch = torch.randn(9, 1, 9, 8), torch.randint(5, (9,))
+    assert_same_training(nn.Sequential(*layers), [batch] * 2, sgd, tolerance=1e-6, loss_fn=F.cross_entropy)
