@@ -5,12 +5,13 @@ running statistics are updated by a call of their own that is never repeated.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nntorch.ops.generic import describe
+from nntorch.ops.generic import allocations, describe, run_and_copy
 from nntorch.ops.pointwise import ADDCMUL, MUL, copy
 from nntorch.ops.table import FULL_PRECISION, Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
 from nntorch.program import Call, Ref
@@ -231,5 +232,20 @@ def _sample_axis(call: Call) -> Iterable[Axis]:
 
 
 describe("native_layer_norm", axes=_token_axes, overwrites=lambda call: ["input"])
-describe("native_layer_norm_backward", axes=_token_axes, overwrites=lambda call: ["grad_out", "input"])
 describe("native_group_norm", "native_group_norm_backward", axes=_sample_axis)
+
+
+@kernel(
+    aten.native_layer_norm_backward.default,
+    axes=_token_axes,
+    overwrites=lambda call: ["grad_out", "input"],
+    scratch=allocations,
+)
+def _layer_norm_backward(*outs: Tensor | None, **args: Any) -> Thunks:
+    """torch reads the statistics as if they were contiguous, which those of a tile of tokens are not."""
+    for name in ("mean", "rstd"):
+        if not args[name].is_contiguous():
+            gathered = torch.empty(args[name].shape, dtype=args[name].dtype, device=args[name].device)
+            yield partial(gathered.copy_, args[name])
+            args[name] = gathered
+    yield from run_and_copy(aten.native_layer_norm_backward.default, *outs, **args)

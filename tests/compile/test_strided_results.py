@@ -35,3 +35,14 @@ def test_activations_and_their_derivatives_fill_a_result_with_gaps(name):
             for thunk in kernel_for(op).bind(out, **args):
                 thunk()
         torch.testing.assert_close(out, expected)
+
+
+def test_layer_norm_backward_on_a_tile_of_tokens():
+    x, dy, weight = torch.randn(3, 8, 16), torch.randn(3, 8, 16), torch.randn(16)
+    _, mean, rstd = torch.native_layer_norm(x, [16], weight, None, 1e-5)
+    op, rest = torch.ops.aten.native_layer_norm_backward.default, (weight, None, [True, False, False])
+    out = torch.empty(3, 4, 16)
+    args = named_arguments(op, (dy[:, 4:], x[:, 4:], [16], mean[:, 4:], rstd[:, 4:], *rest), {})
+    for thunk in kernel_for(op).bind(out, None, None, **args):
+        thunk()
+    torch.testing.assert_close(out, op(dy, x, [16], mean, rstd, *rest)[0][:, 4:])
