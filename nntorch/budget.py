@@ -24,7 +24,7 @@ from planner.records import GRAD, Role
 Budget = int | Literal["min"] | None
 
 #: With no budget, a plan may be this much slower than the fastest.
-_NEARLY_FASTEST = 1.04
+_NEARLY_FASTEST = 1.05
 #: At "min", it may take this many times plain PyTorch's time, without and with swapping.
 _MIN_SLOWDOWN, _MIN_SLOWDOWN_SWAPPING = 1.5, 2.0
 _SWAP_BANDWIDTH = 2e9

@@ -103,6 +103,7 @@ _FACTS: dict[str, Any] = {
     "flops": _flops,
     "scratch": _scratch,
     "heavy": True,
+    "passes_per_tile": 3,
     "any_layout": True,
     "wants_channels_last": _wants_channels_last,
 }

@@ -38,6 +38,7 @@ def _accumulate(out: Tensor, left: Tensor, right: Tensor, bias: None) -> Thunks:
     overwrites=lambda call: ["bias"],
     accumulate=_accumulate,
     heavy=True,
+    passes_per_tile=3,
     best_whole=True,
 )
 def matmul(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Thunks:

@@ -65,6 +65,8 @@ class Kernel:
     effect: bool = False
     #: Its time goes into arithmetic, so it is not repeated lightly.
     heavy: bool = False
+    #: What an operand that is not sliced costs at every tile, in passes over it. Products rearrange theirs.
+    passes_per_tile: int = 1
     #: Tiles only slow it down, so it is not given streamed inputs unless memory is short.
     best_whole: bool = False
     #: It runs as well on channels-last tensors, and `wants_channels_last` if it runs better on them.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nntorch.ops.pointwise import copy
 from nntorch.ops.table import Axis, Builder, Thunks, kernel
 from nntorch.program import Call, Ref
 
@@ -20,8 +21,8 @@ _CELLS = _PATCH**2
 _POINTS = (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 #: Below these, the transforms cost more than the products save.
 _MIN_CHANNELS, _MIN_PATCHES, _MIN_PRODUCTS = 48, 96, 1 << 29
-#: The transformed filters are four times the weight, and exist whole.
-_MAX_WEIGHT_BYTES = 12 << 20
+#: The transformed filters are four times the weight, so they are made for this many of the 36 cells at a time.
+_GROUP = 6
 
 
 @cache
@@ -46,15 +47,9 @@ def applies(x: Ref, weight: Ref, y: Ref, stride: list[int], padding: list[int], 
         return False
     patches = y.shape[0] * _grid(y)[0] * _grid(y)[1]
     plain = {*stride, *dilation} == {1} and max(padding) <= 2 and weight.contiguous
-    wide = min(weight.shape[:2]) >= _MIN_CHANNELS and weight.nbytes <= _MAX_WEIGHT_BYTES
+    wide = min(weight.shape[:2]) >= _MIN_CHANNELS
     filled = patches * _OUT**2 <= 1.5 * y.numel / y.shape[1]
-    return (
-        plain
-        and wide
-        and filled
-        and patches >= max(_MIN_PATCHES, min(weight.shape[:2]) / 2)
-        and y.numel * x.shape[1] * 9 >= _MIN_PRODUCTS
-    )
+    return plain and wide and filled and patches >= _MIN_PATCHES and y.numel * x.shape[1] * 9 >= _MIN_PRODUCTS
 
 
 def _part(spare: Tensor, *shape: int) -> Tensor:
@@ -99,33 +94,35 @@ def _flops(call: Call) -> float:
 _FACTS: dict[str, Any] = {
     "axes": _sample_axis,
     "flops": _flops,
+    "scratch": lambda call: (call.args.get("weight") or call.out).nbytes * _GROUP // 9,
     "heavy": True,
+    "passes_per_tile": 12,
     "any_layout": True,
-    "wants_channels_last": lambda _: True,
+    "wants_channels_last": lambda call: True,
 }
-
-
-@kernel(flops=lambda call: 30 * call.out.numel)
-def _filters(out: Tensor, weight: Tensor, flip: bool) -> Thunks:
-    transform = _transforms(out.dtype)[1]
-    yield partial(torch.mm, transform.flip(1) if flip else transform, weight.view(-1, 9).t(), out=out.view(_CELLS, -1))
-
-
-@kernel(flops=lambda call: 30 * call["cells"].numel)
-def _filters_grad(out: Tensor, taps: Tensor, cells: Tensor) -> Thunks:
-    yield partial(torch.mm, _transforms(out.dtype)[1].t(), cells.view(_CELLS, -1), out=taps.view(9, -1))
-    yield partial(out.copy_, taps.permute(2, 3, 0, 1))
 
 
 @kernel(**_FACTS)
 def winograd(
-    y: Tensor, a: Tensor, b: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None, padding: list[int]
+    y: Tensor, a: Tensor, b: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], flip: bool
 ) -> Thunks:
+    """With `flip`, the filters are turned over and transposed, which gives the gradient of the input."""
     (count, channels, height, width), grid = y.shape, _grid(y)
-    patches, (to_cells, _, to_outputs) = count * grid[0] * grid[1], _transforms(y.dtype)
+    patches, (to_cells, to_filters, to_outputs) = count * grid[0] * grid[1], _transforms(y.dtype)
     yield from _spread(x, padding, grid, to_cells, a, b)
-    products, outputs = _part(b, _CELLS, patches, channels), _part(a, _OUT, _OUT, count, *grid, channels)
-    yield partial(torch.bmm, _part(a, _CELLS, patches, x.shape[1]), filters, out=products)
+    cells, products = _part(a, _CELLS, patches, x.shape[1]), _part(b, _CELLS, patches, channels)
+    groups = [
+        *zip(*(t.split(_GROUP) for t in (to_filters.flip(1) if flip else to_filters, cells, products)), strict=True)
+    ]
+
+    def multiply() -> None:
+        taps, filters = weight.reshape(-1, 9).t(), weight.new_empty(_GROUP, *weight.shape[:2])
+        for transform, left, out in groups:
+            torch.mm(transform, taps, out=filters.view(_GROUP, -1))
+            torch.bmm(left, filters if flip else filters.mT, out=out)
+
+    yield multiply
+    outputs = _part(a, _OUT, _OUT, count, *grid, channels)
     yield partial(torch.mm, to_outputs.t(), products.view(_CELLS, -1), out=outputs.view(_OUT**2, -1))
     image = y.permute(0, 2, 3, 1)
     frame = _part(b, count, _OUT * grid[0], _OUT * grid[1], channels) if height % _OUT or width % _OUT else image
@@ -137,21 +134,29 @@ def winograd(
 
 
 def _weight_grad(
-    cells: Tensor, a: Tensor, b: Tensor, c: Tensor, x: Tensor, y: Tensor, padding: list[int], add: bool = False
+    taps: Tensor, a: Tensor, b: Tensor, c: Tensor, x: Tensor, y: Tensor, padding: list[int], add: bool = False
 ) -> Thunks:
-    grid, (to_cells, _, to_outputs) = _grid(y), _transforms(y.dtype)
-    patches = len(y) * grid[0] * grid[1]
+    grid, (to_cells, to_filters, to_outputs) = _grid(y), _transforms(y.dtype)
+    patches, total = len(y) * grid[0] * grid[1], taps.view(9, -1)
     yield from _spread(x, padding, grid, to_cells, a, c)
     yield from _spread(y, (0, 0), grid, to_outputs, b, c)
-    left, right = _part(b, _CELLS, patches, y.shape[1]), _part(a, _CELLS, patches, x.shape[1])
-    yield partial(cells.baddbmm_, left.transpose(1, 2), right, beta=int(add))
+    factors = _part(b, _CELLS, patches, y.shape[1]).mT, _part(a, _CELLS, patches, x.shape[1])
+    groups = [*zip(*(tensor.split(_GROUP) for tensor in (to_filters, *factors)), strict=True)]
+
+    def multiply() -> None:
+        filters = taps.new_empty(_GROUP, *taps.shape[1:])
+        for index, (transform, left, right) in enumerate(groups):
+            total.addmm_(
+                transform.t(), torch.bmm(left, right, out=filters).view(_GROUP, -1), beta=int(add or index > 0)
+            )
+
+    yield multiply
 
 
 @kernel(**_FACTS, accumulate=partial(_weight_grad, add=True))
-def winograd_weight_grad(
-    cells: Tensor, a: Tensor, b: Tensor, c: Tensor, x: Tensor, y: Tensor, padding: list[int]
-) -> Thunks:
-    return _weight_grad(cells, a, b, c, x, y, padding)
+def winograd_weight_grad(*outs: Tensor, **args: Any) -> Thunks:
+    """The gradient as [tap, output channel, input channel]."""
+    return _weight_grad(*outs, **args)  # type: ignore[arg-type]
 
 
 def _spares(x: Ref, y: Ref, count: int) -> list[Ref]:
@@ -159,22 +164,16 @@ def _spares(x: Ref, y: Ref, count: int) -> list[Ref]:
     return [Ref.new((x.shape[0], each), x.dtype, x.device) for _ in range(count)]
 
 
-def _cells(weight: Ref) -> Ref:
-    return Ref.new((_CELLS, *weight.shape[:2]), weight.dtype, weight.device)
-
-
 def forward(build: Builder, y: Ref, x: Ref, weight: Ref, bias: Ref | None, padding: list[int]) -> None:
-    filters = build.call(_filters, _cells(weight), weight=weight, flip=False)
-    build.call(winograd, y, *_spares(x, y, 2), x=x, filters=filters.permute((0, 2, 1)), bias=bias, padding=padding)
+    build.call(winograd, y, *_spares(x, y, 2), x=x, weight=weight, bias=bias, padding=padding, flip=False)
 
 
 def input_grad(build: Builder, dx: Ref, dy: Ref, weight: Ref, padding: list[int]) -> None:
-    """It is the convolution of the output's gradient with the filters turned over."""
-    filters = build.call(_filters, _cells(weight), weight=weight, flip=True)
-    build.call(winograd, dx, *_spares(dy, dx, 2), x=dy, filters=filters, bias=None, padding=[2 - p for p in padding])
+    rest = [2 - each for each in padding]
+    build.call(winograd, dx, *_spares(dy, dx, 2), x=dy, weight=weight, bias=None, padding=rest, flip=True)
 
 
 def weight_grad(build: Builder, dweight: Ref, x: Ref, dy: Ref, padding: list[int]) -> None:
-    cells = build.call(winograd_weight_grad, _cells(dweight), *_spares(x, dy, 3), x=x, y=dy, padding=padding)
-    taps = Ref.new((3, 3, *dweight.shape[:2]), dweight.dtype, dweight.device)
-    build.call(_filters_grad, dweight, taps, cells=cells)
+    taps = Ref.new((9, *dweight.shape[:2]), dweight.dtype, dweight.device)
+    build.call(winograd_weight_grad, taps, *_spares(x, dy, 3), x=x, y=dy, padding=padding)
+    build.call(copy, dweight, source=taps.view(3, 3, *dweight.shape[:2]).permute((2, 3, 0, 1)))

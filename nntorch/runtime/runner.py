@@ -52,7 +52,8 @@ class Runner:
             if ref.storage in binder.staged:
                 target = self._staged.get(ref.storage)
                 if target is None:
-                    target = self._staged[ref.storage] = binder.tensor(ref if ref.dense else _extent(ref))
+                    with torch.inference_mode(False):  # A later call may come from outside it.
+                        target = self._staged[ref.storage] = binder.tensor(ref if ref.dense else _extent(ref))
                 source = tensor.detach() if tensor.requires_grad else tensor
                 target.copy_(source.as_strided(target.shape, target.stride()))
 

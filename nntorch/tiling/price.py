@@ -13,8 +13,6 @@ from nntorch.tiling.streams import Level
 
 #: Slices whose contiguous pieces are shorter than this waste most of each cache line and vector loop.
 _SHORT_RUN = 256
-#: A heavy kernel rearranges each operand that it gets whole, again for every tile.
-_REPACKING = 3
 #: Larger tiles must be this much faster to be worth their memory.
 _TIE = 1.03
 #: Seconds that a byte over the level's largest tile counts for, when cuts are compared.
@@ -83,7 +81,7 @@ class Pricer:
             arithmetic += self._arithmetic[index]
             for storage, nbytes, run in self._sliced(index, axis):
                 if not run:
-                    whole += nbytes * (_REPACKING if self.uses.calls[index].kernel.heavy else 1)
+                    whole += nbytes * self.uses.calls[index].kernel.passes_per_tile
                     continue
                 if storage in local or storage in seen:
                     again += nbytes
