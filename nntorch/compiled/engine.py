@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +32,9 @@ class Variant:
 
     used: int
     planned: Planned
-    results: list[Ref]
+    results: Sequence[Ref]
     handovers: list[Handover]
+    cloned: dict[int, Ref]
     #: What its backward reads, recomputation included.
     rereads: frozenset[Storage]
     #: What a forward holds besides its arena.
@@ -121,17 +122,23 @@ class Engine:
 
     def _variant(self, trace: ForwardTrace, used: int) -> Variant:
         made = segments(trace, used)
-        gradients = sum(each.ref.nbytes for each in made.handovers if isinstance(trace.owners[each.owner], Tensor))
+        handed = {each.owner: each.ref for each in made.handovers} | made.cloned
+        gradients = sum(ref.nbytes for owner, ref in handed.items() if isinstance(trace.owners[owner], Tensor))
         self._gradient_bytes = max(self._gradient_bytes, gradients)
         held = trace.held(self.model)
         if self._gradient_bytes > gradients:
             held["model:other_gradients"] = "gradient", self._gradient_bytes - gradients
+        if made.program.outputs:
+            # Autograd holds the clones beside the gradients that it adds them to.
+            held["model:gradients"] = "gradient", gradients + sum(ref.nbytes for ref in made.cloned.values())
+            held["results"] = "activation", sum(ref.nbytes for ref in made.results)
         swapped = self.session.swappable(made.program)
         planned = plan_program(made.program, self.session.budget, eager=made.eager, held=held, swapped=swapped)
         names = {name for step in planned.plan.steps if step.segment == BACKWARD for name in step.reads}
         rereads = frozenset(storage for storage, name in planned.names.items() if storage.external and name in names)
+        rereads |= {ref.storage for ref in made.cloned.values()}
         nbytes = sum(s.nbytes for s in (*(ref.storage for ref in (*trace.inputs, *made.results)), *trace.mutated))
-        return Variant(used, planned, made.results, made.handovers, rereads, nbytes)
+        return Variant(used, planned, made.results, made.handovers, made.cloned, rereads, nbytes)
 
     def bind(self, entry: Forward, used: int) -> tuple[Variant, Runner, Lease | None]:
         if used not in entry.variants:

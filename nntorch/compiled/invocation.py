@@ -1,6 +1,6 @@
 """One call of a compiled model, from its forward to its last backward."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,8 +54,11 @@ class Invocation:
 
     def forward(self, used: int) -> list[Tensor]:
         variant, runner, _ = bound = self.engine.bind(self.entry, used)
-        results = [_empty(ref) for ref in variant.results]
-        self._run(runner, 0, [*self.trace.inputs, *variant.results], [*self.inputs, *results])
+        if variant.planned.program.outputs:
+            results = self._run(runner, 0, self.trace.inputs, self.inputs, variant.results)
+        else:
+            results = [_empty(ref) for ref in variant.results]
+            self._run(runner, 0, [*self.trace.inputs, *variant.results], [*self.inputs, *results], ())
         self._waiting = bound if used else None
         return results
 
@@ -74,14 +77,17 @@ class Invocation:
             self._spent |= overlap if overlap & used else 0
         return gradients
 
-    def _run(self, runner: Runner, segment: int, refs: Sequence[Ref], tensors: Sequence[Tensor]) -> None:
+    def _run(
+        self, runner: Runner, segment: int, refs: Iterable[Ref], tensors: Iterable[Tensor], read: Sequence[Ref]
+    ) -> list[Tensor]:
         try:
             runner.supply(refs, tensors)
             runner.run(segment)
+            return runner.read(read)
         finally:
             runner.forget()
-        if self.trace.seeds:
-            self._versions = autograd.versions([*self.trace.tensors, *self.inputs])
+            if self.trace.seeds:
+                self._versions = autograd.versions([*self.trace.tensors, *self.inputs])
 
     def _refuse_impossible(self, used: int) -> None:
         if torch.is_grad_enabled():
@@ -133,7 +139,9 @@ class Invocation:
                 assigned.append((owner, supplied[ref]))
             else:
                 supplied[ref], handover.adds = owner.grad, True
-        self._run(runner, BACKWARD, list(supplied), list(supplied.values()))
+        clones = self._run(runner, BACKWARD, supplied, supplied.values(), list(variant.cloned.values()))
+        for position, clone in zip(variant.cloned, clones, strict=True):
+            gradients[position] = clone
         for weight, gradient in assigned:
             weight.grad = gradient
         del lease

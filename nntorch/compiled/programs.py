@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
+from nntorch.machine import MIB
 from nntorch.ops.pointwise import ADD, add_to, copy, fill
 from nntorch.ops.table import Builder, Thunks, kernel
 from nntorch.program import Call, Origin, Program, Ref, Storage, Uses
@@ -13,6 +14,9 @@ from nntorch.rewrites import rewrite
 from nntorch.trace.forward import BACKWARD, ForwardTrace
 from nntorch.trace.scopes import ROOT
 from planner.records import GRAD, Role
+
+#: Results and gradients count as tiny up to this size in all.
+_TINY_BYTES = MIB
 
 
 @dataclass(eq=False)
@@ -27,16 +31,21 @@ class Handover:
 
 @dataclass(frozen=True)
 class Segments:
-    """Every result is written into a late storage, so the program has no outputs of its own."""
+    """Results and gradients are written into late storages, which the user then owns.
+
+    If they are all tiny, they stay outputs of the program, since a clone is quicker than binding a call.
+    """
 
     program: Program
     #: The same work as plain PyTorch does it.
     eager: Program
-    results: list[Ref]
+    results: Sequence[Ref]
     handovers: list[Handover]
+    #: The gradients that are outputs, by the position of each one's owner.
+    cloned: dict[int, Ref]
 
 
-@kernel(axes=add_to.axes, mutates=add_to.mutates)
+@kernel(axes=add_to.axes, mutates=add_to.mutates, replayable=False)
 def hand_over(total: Tensor, term: Tensor, handover: Handover) -> Thunks:
     yield partial(total.add_ if handover.adds else total.copy_, term)
 
@@ -51,8 +60,13 @@ def segments(trace: ForwardTrace, used: int) -> Segments:
     """`used` is the set of outputs that get a gradient. If it is empty, the program is the forward alone."""
     eager, owners = _only(trace, used)
     count = len(eager.outputs) - len(owners)
+    if sum(ref.storage.nbytes for ref in eager.outputs) <= _TINY_BYTES:
+        program = rewrite(_releasing(eager))
+        cloned = dict(zip(owners, program.outputs[count:], strict=True))
+        return Segments(program, eager, program.outputs[:count], [], cloned)
     results = [_late(ref, "activation") for ref in eager.outputs[:count]]
-    program = rewrite(_with_results(replace(eager, outputs=eager.outputs[count:]), eager.outputs[:count], results))
+    program = _with_results(replace(eager, outputs=eager.outputs[count:]), eager.outputs[:count], results)
+    program = rewrite(_releasing(program))
 
     build, names, handovers = Builder(), dict(program.names), []
     name_of, owner_refs = {ref: name for name, ref in reversed(names.items())}, trace.owner_refs()
@@ -62,7 +76,7 @@ def segments(trace: ForwardTrace, used: int) -> Segments:
         names[f"{name}:total"] = handover.ref
         build.origin = Origin(name.rpartition(":")[0], phase="apply_gradient", segment=BACKWARD)
         build.call(hand_over, total=handover.ref, term=gradient, handover=handover)
-    return Segments(Program([*program.calls, *build.calls], (), names, program.device), eager, results, handovers)
+    return Segments(Program([*program.calls, *build.calls], (), names, program.device), eager, results, handovers, {})
 
 
 def _late(like: Ref, role: Role) -> Ref:
@@ -83,12 +97,18 @@ def _with_results(program: Program, outputs: Sequence[Ref], results: Sequence[Re
     calls = [*following.get(-1, ())]
     for index, call in enumerate(forward):
         calls += [call, *following.get(index, ())]
-    # Another forward may update the buffers again before this one's backward.
-    buffers = list(dict.fromkeys(ref for call in forward for ref in call.mutated if ref.storage.external))
-    if buffers and len(forward) < len(program.calls):
-        calls.append(Call(release, {"tensors": buffers}, (), Origin(ROOT)))
     names = {**program.names, **{f"result{position}": result for position, result in enumerate(results)}}
     return replace(program, calls=[*calls, *program.calls[len(forward) :]], names=names)
+
+
+def _releasing(program: Program) -> Program:
+    """Another forward may update the buffers again before this one's backward."""
+    forward = [call for call in program.calls if call.origin.segment != BACKWARD]
+    buffers = list(dict.fromkeys(ref for call in forward for ref in call.mutated if ref.storage.external))
+    if not buffers or len(forward) == len(program.calls):
+        return program
+    barrier = Call(release, {"tensors": buffers}, (), Origin(ROOT))
+    return program.with_calls([*forward, barrier, *program.calls[len(forward) :]])
 
 
 def _only(trace: ForwardTrace, used: int) -> tuple[Program, list[int]]:

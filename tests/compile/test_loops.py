@@ -13,6 +13,8 @@ from torch import nn
 
 import nntorch
 
+pytestmark = pytest.mark.usefixtures("either_size")
+
 
 @pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.AdamW, torch.optim.LBFGS])
 def test_any_optimizer_with_clipping_and_a_scheduler(kind):
