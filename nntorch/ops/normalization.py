@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nntorch.ops.generic import allocations, describe, run_and_copy
-from nntorch.ops.pointwise import ADDCMUL, MUL, copy
+from nntorch.ops.pointwise import ADDCMUL, MUL
 from nntorch.ops.table import FULL_PRECISION, Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
 from nntorch.program import Call, Ref
 
@@ -95,7 +95,7 @@ def gradient_sums(dweight: Tensor, dbias: Tensor, dy: Tensor, x: Tensor, mean: T
         rows = _dense(x)
         grad = dy.movedim(1, -1).reshape(rows.shape) if x.stride(1) == 1 else dy
         sums = aten.native_batch_norm_backward.default(
-            grad.contiguous(), rows, invstd, None, None, mean, invstd, True, 0.0, [False, True, True]
+            grad.contiguous(), rows, invstd, None, None, mean.contiguous(), invstd, True, 0.0, [False, True, True]
         )
         dweight.copy_(sums[1])
         dbias.copy_(sums[2])
@@ -159,8 +159,8 @@ def _batch_norm(
         if running_mean is not None:
             build.call(update_running, mean=running_mean, variance=running_var, **sums, count=count, momentum=momentum)
     else:
-        mean = build.call(copy, vector.like(), source=running_mean)
-        invstd = build.call(_inverse_std, vector.like(), variance=running_var, eps=eps)
+        assert running_mean and running_var
+        mean, invstd = running_mean, _running_invstd(build, running_var, eps)
     scale, shift = vector.like(), vector.like()
     build.call(affine, scale, shift, mean=mean, invstd=invstd, **weights)
     build.call(ADDCMUL, out, self=_per_channel(shift, input), tensor1=input, tensor2=_per_channel(scale, input))
@@ -180,6 +180,10 @@ def _inverse_std(out: Tensor, variance: Tensor, eps: float) -> Thunks:
     yield lambda: torch.add(variance, eps, out=out).rsqrt_()
 
 
+def _running_invstd(build: Builder, variance: Ref, eps: float) -> Ref:
+    return build.call(_inverse_std, variance.like(), variance=variance, eps=eps)
+
+
 @lowering(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(
     build: Builder, *outs: Ref | None, grad_out: Ref, input: Ref, save_mean: Ref | None, train: bool, **args: Any
@@ -187,6 +191,10 @@ def _batch_norm_backward(
     if save_mean is None or save_mean.storage not in build.saved:
         return False
     mean, invstd, scale = build.saved[save_mean.storage]
+    if not train:
+        # torch reads the running statistics again, and a later forward in train mode may have changed them.
+        mean, invstd = args["running_mean"], _running_invstd(build, args["running_var"], args["eps"])
+        scale = build.call(MUL, invstd.like(), self=invstd, other=args["weight"]) if args["weight"] else invstd
     dx, dweight, dbias = (out if wanted else None for out, wanted in zip(outs, args["output_mask"], strict=True))
     sums = {"dweight": dweight or mean.like(), "dbias": dbias or mean.like()}
     build.call(gradient_sums, *sums.values(), dy=grad_out, x=input, mean=mean, invstd=invstd)

@@ -12,7 +12,7 @@ from nntorch.program import Program, Ref, Storage, Uses
 def channels_last(program: Program) -> Program:
     uses = Uses(program)
     images = {
-        ref.storage: (ref.shape[1], ref.shape[2] * ref.shape[3])
+        ref.storage: (ref.shape[1], ref.shape[2] * ref.shape[3], ref.dtype.itemsize)
         for call in program.calls
         for ref in call.results
         if ref.ndim == 4 and ref.numel and ref.whole and ref.contiguous and uses.private(ref.storage)
@@ -28,13 +28,13 @@ def channels_last(program: Program) -> Program:
     for call in program.calls:
         touched: list[object] = [r.storage for r in call.inputs + call.results if r.storage in images and r.ndim == 4]
         nx.add_path(links, [convolutions, *touched] if call.kernel.wants_channels_last(call) else touched)
-    chosen: dict[Storage, tuple[int, int]] = {
+    chosen: dict[Storage, tuple[int, int, int]] = {
         storage: images[storage] for storage in nx.node_connected_component(links, convolutions) - {convolutions}
     }
     return program.with_refs(lambda ref: _moved(ref, *chosen[ref.storage]), chosen)
 
 
-def _moved(ref: Ref, channels: int, pixels: int) -> Ref | None:
+def _moved(ref: Ref, channels: int, pixels: int, itemsize: int) -> Ref | None:
     """`ref` once its storage is [sample, pixel, channel] and not [sample, channel, pixel]. None if no strides can."""
 
     def digits(index: int) -> tuple[int, int, int]:
@@ -44,7 +44,7 @@ def _moved(ref: Ref, channels: int, pixels: int) -> Ref | None:
         sample, channel, pixel = digits(index)
         return (sample * pixels + pixel) * channels + channel
 
-    if ref.storage.nbytes % (channels * pixels * ref.dtype.itemsize):
+    if ref.dtype.itemsize != itemsize:
         return None
     steps = [(size - 1, digits(stride)) for size, stride in zip(ref.shape, ref.strides, strict=True)]
     _, channel, pixel = digits(ref.offset)

@@ -11,6 +11,7 @@ from torch import Tensor
 from nntorch.budget import Planned
 from nntorch.ops.table import Thunk
 from nntorch.program import Ref, Storage
+from nntorch.runtime.aliases import Aliases
 from nntorch.runtime.binder import Binder
 from nntorch.runtime.replay import Replay, can_replay
 from nntorch.runtime.swap import SwapFolder, stepping
@@ -41,6 +42,7 @@ class Runner:
         self._versioned = [s.tensor for s in self._mutated if s.tensor is not None and s.role != "optimizer_state"]
         self._mutated = [storage for storage in self._mutated if storage.late]
         self.state = Snapshot([s.tensor for s in planned.names if s.role == "optimizer_state" and s.tensor is not None])
+        self.aliases = Aliases(planned.program)
         replays = can_replay(planned) and not binder.binds_late
         self._replays = {segment: Replay(self._device) for segment in self._segments if replays}
 

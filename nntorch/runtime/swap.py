@@ -99,6 +99,17 @@ class Region:
             libc().madvise(ctypes.c_void_p(page), ctypes.c_size_t(piece.nbytes), _MADV_PAGEOUT)
         return target
 
+    def house(self, weight: Tensor) -> None:
+        """Move a weight here, and with it every tensor that shares its storage."""
+        if Region.holding(weight):
+            return
+        moved, storage = self.take(weight), weight.untyped_storage()
+        # The bytes of a storage that cannot be resized may be numpy's to use as well, so they must stay where they are.
+        if storage.resizable() and hasattr(storage, "_swap_data_ptr_"):
+            storage._swap_data_ptr_(moved.untyped_storage())
+        else:
+            weight.data = moved
+
     def store(self, source: Tensor) -> None:
         for to, piece in zip(self.bytes().split(_CHUNK), source.split(_CHUNK), strict=True):
             to.copy_(piece)

@@ -7,16 +7,19 @@ from functools import cache, cached_property, lru_cache, partial
 from torch import Tensor
 
 from nntorch.ops.table import Axis, Kernel, Thunks, kernel
-from nntorch.program import Call, Origin, Ref, Storage, map_refs
+from nntorch.program import Call, Origin, Ref, Storage, map_refs, refs_in
 from nntorch.tiling.price import Price
 from planner import Graph, Op, make_plan
 
 
 def in_place_pairs(call: Call) -> Iterator[tuple[Storage, Storage]]:
     """(written, read) storages that the call could keep in the same memory."""
-    for name in call.kernel.overwrites(call) if call.outs and call.outs[0] else ():
+    names = tuple(call.kernel.overwrites(call) if call.outs and call.outs[0] else ())
+    # A tensor may be given twice, and be read throughout in its other place.
+    needed = {ref.storage for name, value in call.args.items() if name not in names for ref in refs_in(value)}
+    for name in names:
         out, ref = call.out, call.args.get(name)
-        if not isinstance(ref, Ref) or (ref.dtype, ref.layout) != (out.dtype, out.layout):
+        if not isinstance(ref, Ref) or ref.storage in needed or (ref.dtype, ref.layout) != (out.dtype, out.layout):
             continue
         if ref.whole and out.whole and all(other == ref for other in call.inputs if other.storage is ref.storage):
             yield out.storage, ref.storage

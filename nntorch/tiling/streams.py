@@ -8,6 +8,8 @@ from nntorch.tiling.cuts import Cut
 
 #: The most calls, and heavy calls, that one reader repeats.
 _MAX_CALLS, _MAX_HEAVY = 48, 6
+#: Over so few calls, it does not matter that a streamed call's inputs stay alive until its reader.
+_NEARBY = 16
 
 
 @dataclass(frozen=True)
@@ -109,11 +111,15 @@ class _Attempt:
             return False
         if any(ref.nbytes > size for ref in call.inputs):  # It makes things smaller, so it is the thing to keep.
             return False
-        return len(readers) == 1 or self._is_free(cone, size, max(readers))
+        read, retained = self._leaves(cone, max(readers))
+        if len(readers) == 1:
+            return max(readers) - index <= _NEARBY or retained <= size
+        # Several readers each compute it again, so it must come from little, and from what is kept anyway.
+        return read <= 1.5 * size and retained <= size / 2
 
-    def _is_free(self, cone: Cone, size: int, last_reader: int) -> bool:
-        """Whether its readers can compute it from little more than its own size, in tensors that are kept anyway."""
+    def _leaves(self, cone: Cone, last_reader: int) -> tuple[int, int]:
+        """The bytes that the cone starts from, and those of them that would die before its last reader."""
         leaves: set[Storage] = {ref.storage for member in cone.members for ref in self.uses.calls[member].inputs}
         leaves = {leaf for leaf in leaves if self.uses.writer.get(leaf) not in cone.members}
         retained = (leaf for leaf in leaves if not leaf.external and self.uses.readers[leaf][-1] < last_reader)
-        return sum(leaf.nbytes for leaf in leaves) <= 1.5 * size and sum(leaf.nbytes for leaf in retained) <= size / 2
+        return sum(leaf.nbytes for leaf in leaves), sum(leaf.nbytes for leaf in retained)

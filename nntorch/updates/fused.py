@@ -223,6 +223,8 @@ def with_updates(
     build, names = Builder(origin=Origin("optimizer", phase="apply_gradient")), dict(program.names)
     name_of = {ref: name for name, ref in reversed(names.items())}
     group_of = {id(w): index for index, group in enumerate(updates.optimizer.param_groups) for w in group["params"]}
+    # A handwritten backward may return a weight as it is, and that may be updated first.
+    weights = [(t, w, build.call(copy, w.like(), source=g) if g.storage.external else g) for t, w, g in weights]
     factor = None
     if max_grad_norm is not None and weights:
         norms = [build.call(norm, Ref.new((), grad.dtype, grad.device), grad=grad) for _, _, grad in weights]

@@ -56,6 +56,11 @@ def masked_softmax(x, w):
     return F.scaled_dot_product_attention(q, q, q, mask, dropout_p=0.25)
 
 
+def in_both_modes(x, w, b):
+    running = x[0].clone(), x[1].exp()
+    return F.batch_norm(F.batch_norm(x * w, *running, w, b).sin(), *running, w, b, training=True)
+
+
 CASES = {
     "strided": convolution(12, 8, 3, 3, stride=2, padding=1),
     "dilated": convolution(12, 8, 3, 2, dilation=2),
@@ -73,6 +78,7 @@ CASES = {
     "channel slices": after_convolution(lambda y: torch.cat([y[:, 5:, 1:], y[:, :2, :-1].sin()], 1)),
     "batch norm": after_convolution(lambda y, w, b: F.batch_norm(y, None, None, w, b, True).relu(), (8,), (8,)),
     "plain batch norm": (lambda x, w: F.batch_norm(x * w + 100, None, None, training=True).sin(), ROWS, ROWS),
+    "batch norm in both modes": (in_both_modes, ROWS, (40,), (40,)),
     "group norm": after_convolution(lambda y, w, b: F.group_norm(y, 2, w, b), (8,), (8,)),
     "layer norm": (lambda x, u, w, b: F.layer_norm(x @ u, (64,), w, b), ROWS, (40, 64), (64,), (64,)),
     "cross entropy": cross_entropy(),
