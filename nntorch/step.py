@@ -107,7 +107,7 @@ class TrainStep:
             self._session.release()
 
     def _weights(self) -> list[Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        return list({id(w): w for group in self.optimizer.param_groups for w in group["params"]}.values())
 
     def _entry(self, batch: Batch, wrong: Collection[_Step] = ()) -> _Step:
         rule, weights = find_rule(self.optimizer), self._weights()
@@ -181,7 +181,7 @@ class TrainStep:
 
     def _run(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
         try:
-            runner.supply(entry.trace.inputs, batch.tensors)
+            runner.supply(entry.trace.inputs, runner.aliases.separated(entry.trace.inputs, batch.tensors))
             runner.run(observer=self.observer, constants=entry.updates and entry.updates.constants)
             results = runner.read(entry.planned.program.outputs)
         finally:

@@ -179,7 +179,7 @@ class Session(Generic[E]):
             if storage.role == "weight" and storage.tensor is not None:
                 for entry in self._all():
                     entry.unbind()
-                storage.tensor.data = regions.pop(storage).take(storage.tensor)
+                regions.pop(storage).house(storage.tensor)
         if absent:
             return_free_memory()
         return regions

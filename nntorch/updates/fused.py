@@ -34,7 +34,10 @@ def find_rule(optimizer: Optimizer) -> Rule | None:
         or optimizer_module._global_optimizer_pre_hooks
         or optimizer_module._global_optimizer_post_hooks
     )
-    return None if rule is None or patched or hooked or not all(map(rule.supports, optimizer.param_groups)) else rule
+    # torch updates a weight as often as a group lists it.
+    repeats = any(len(set(map(id, group["params"]))) < len(group["params"]) for group in optimizer.param_groups)
+    plain = rule is not None and not (patched or hooked or repeats) and all(map(rule.supports, optimizer.param_groups))
+    return rule if plain else None
 
 
 def structure(optimizer: Optimizer, rule: Rule | None) -> Hashable:

@@ -180,3 +180,12 @@ def test_results_own_their_memory_and_batch_shapes_share_a_pool(device):
         kept.append(step(x)[1])
     torch.testing.assert_close(kept, expected)
     assert all(y.untyped_storage().nbytes() == y.nbytes and not y.is_inference() for y in kept)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate parameters")
+def test_a_weight_that_a_group_lists_twice_gets_one_gradient_and_torchs_two_updates():
+    def twice(weights):
+        first, *rest = weights
+        return adamw([first, *rest, first])
+
+    assert_same_training(*classifier(), twice, loss_fn=F.cross_entropy, max_grad_norm=0.1)
