@@ -12,17 +12,15 @@ import torch
 from torch import Tensor
 
 from nntorch.ops.generic import allocations, describe, run_and_copy
-from nntorch.ops.pointwise import ADDCMUL, MUL
+from nntorch.ops.pointwise import ADDCMUL, MUL, copy
 from nntorch.ops.table import FULL_PRECISION, Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
 from nntorch.program import Call, Ref
 
 
 def _image_axes(call: Call) -> Iterable[Axis]:
-    ndim = call["x"].ndim
-    for dim in range(ndim):
-        images = {name: dim for name in ("x", "dy") if name in call.args}
-        vectors = {name: 0 for name in ("mean", "invstd") if name in call.args and dim == 1}
-        yield Axis(images | vectors, [0 if dim == 1 else None] * 2)
+    for dim in range(call["x"].ndim):
+        vectors = {"mean": 0, "invstd": 0} if dim == 1 else {}
+        yield Axis({"x": dim, "dy": dim} | vectors, [0 if dim == 1 else None] * 2)
 
 
 def _channel_axis(call: Call) -> Iterable[Axis]:
@@ -38,40 +36,46 @@ def _dense(image: Tensor) -> Tensor:
     return image.movedim(1, -1).reshape(-1, image.shape[1]).contiguous() if image.stride(1) == 1 else image.contiguous()
 
 
-@kernel(axes=_image_axes, scratch=_gapped, any_layout=True)
-def moments(first: Tensor, second: Tensor, x: Tensor) -> Thunks:
-    """Per channel, the sums of x and of its square. They are float64 so that the variance survives subtraction."""
-    count = x.numel() // x.shape[1]
+def _pool_moments(total: Tensor, part: Tensor, out: Tensor) -> None:
+    """The moments of two sets together. Sums of squares would lose a variance that is small beside its mean."""
+    count, mean, variance = out
+    share, shift = part[0] / count.add_(part[0]), part[1] - mean
+    step = share * shift
+    mean.add_(step)
+    variance.addcmul_(step, shift).lerp_(part[2], share)
+
+
+def _moments_axes(call: Call) -> Iterable[Axis]:
+    return (Axis({"x": dim}, [1 if dim == 1 else None], combine=_pool_moments) for dim in range(call["x"].ndim))
+
+
+@kernel(axes=_moments_axes, scratch=_gapped, any_layout=True)
+def moments(out: Tensor, x: Tensor) -> Thunks:
+    """A row each for the channels' count, mean and biased variance."""
+    count, *rows = out
 
     def run() -> None:
-        mean, variance = torch.batch_norm_update_stats(_dense(x), None, None, 0.0)
-        first.copy_(mean)
-        second.copy_(variance).addcmul_(first, first).mul_(count)
-        first.mul_(count)
+        count.fill_(x.numel() // x.shape[1])
+        for row, value in zip(rows, torch.batch_norm_update_stats(_dense(x), None, None, 0.0), strict=True):
+            row.copy_(value)
 
     yield run
-
-
-def _variance(first: Tensor, second: Tensor, count: int) -> Tensor:
-    return torch.addcmul(second, first, first, value=-1 / count).clamp_min_(0).div_(count)
 
 
 @kernel(axes=_channel_axis)
-def statistics(mean: Tensor, invstd: Tensor, first: Tensor, second: Tensor, count: int, eps: float) -> Thunks:
-    def run() -> None:
-        mean.copy_(first / count)
-        invstd.copy_(_variance(first, second, count).add_(eps).rsqrt_())
-
-    yield run
+def statistics(mean: Tensor, invstd: Tensor, batch: Tensor, eps: float) -> Thunks:
+    _, own_mean, variance = batch
+    yield partial(mean.copy_, own_mean)
+    yield lambda: invstd.copy_((variance + eps).rsqrt_())
 
 
 @kernel(axes=_channel_axis, mutates=lambda call: ("mean", "variance"))
-def update_running(
-    mean: Tensor, variance: Tensor, first: Tensor, second: Tensor, count: int, momentum: float
-) -> Thunks:
+def update_running(mean: Tensor, variance: Tensor, batch: Tensor, count: int, momentum: float) -> Thunks:
+    _, own_mean, own_variance = batch
+
     def run() -> None:
-        mean.mul_(1 - momentum).add_(first, alpha=momentum / count)
-        variance.mul_(1 - momentum).add_(_variance(first, second, count), alpha=momentum * count / (count - 1))
+        mean.mul_(1 - momentum).add_(own_mean, alpha=momentum)
+        variance.mul_(1 - momentum).add_(own_variance, alpha=momentum * count / (count - 1))
 
     yield run
 
@@ -152,19 +156,21 @@ def _batch_norm(
         return False
     vector, key = Ref.new(input.shape[1:2], input.dtype, input.device), mean.storage
     if training:
-        sums = {"first": vector.like(torch.float64), "second": vector.like(torch.float64)}
-        count = input.numel // vector.numel
-        build.call(moments, *sums.values(), x=input)
-        build.call(statistics, mean, invstd, **sums, count=count, eps=eps)
+        batch = build.call(moments, Ref.new((3, vector.numel), torch.float64, input.device), x=input)
+        build.call(statistics, mean, invstd, batch=batch, eps=eps)
         if running_mean is not None:
-            build.call(update_running, mean=running_mean, variance=running_var, **sums, count=count, momentum=momentum)
+            running, count = {"mean": running_mean, "variance": running_var}, input.numel // vector.numel
+            build.call(update_running, **running, batch=batch, count=count, momentum=momentum)
     else:
         assert running_mean and running_var
-        mean, invstd = running_mean, _running_invstd(build, running_var, eps)
+        saved, mean, invstd = (mean, invstd), running_mean, _running_invstd(build, running_var, eps)
+        # These results are empty on the CPU.
+        for result, source in zip(saved, (mean, invstd), strict=True):
+            build.call(copy, result, source=source.narrow(0, 0, result.numel))
     scale, shift = vector.like(), vector.like()
     build.call(affine, scale, shift, mean=mean, invstd=invstd, **weights)
     build.call(ADDCMUL, out, self=_per_channel(shift, input), tensor1=input, tensor2=_per_channel(scale, input))
-    build.saved[key] = mean, invstd, scale
+    build.saved[key] = mean, invstd
     return True
 
 
@@ -190,11 +196,11 @@ def _batch_norm_backward(
 ) -> bool:
     if save_mean is None or save_mean.storage not in build.saved:
         return False
-    mean, invstd, scale = build.saved[save_mean.storage]
+    mean, invstd = build.saved[save_mean.storage]
     if not train:
         # torch reads the running statistics again, and a later forward in train mode may have changed them.
         mean, invstd = args["running_mean"], _running_invstd(build, args["running_var"], args["eps"])
-        scale = build.call(MUL, invstd.like(), self=invstd, other=args["weight"]) if args["weight"] else invstd
+    scale = build.call(MUL, invstd.like(), self=invstd, other=args["weight"]) if args["weight"] else invstd
     dx, dweight, dbias = (out if wanted else None for out, wanted in zip(outs, args["output_mask"], strict=True))
     sums = {"dweight": dweight or mean.like(), "dbias": dbias or mean.like()}
     build.call(gradient_sums, *sums.values(), dy=grad_out, x=input, mean=mean, invstd=invstd)

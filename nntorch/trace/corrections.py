@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 aten = torch.ops.aten
 
+_NORMS = (aten.native_batch_norm.default, aten.native_layer_norm.default, aten.native_group_norm.default)
 _BATCH_NORM_BACKWARDS = (aten.native_batch_norm_backward.default, aten.cudnn_batch_norm_backward.default)
 
 
@@ -19,9 +20,9 @@ def run_corrected(op: Any, named: dict[str, Any], args: list[Any], kwargs: dict[
         aligned = (t[tuple(map(slice, operand.shape))] for t, operand in zip(narrow, args, strict=False))
         return args[0].new_empty(op(*aligned, *args[2:3]).shape)
     result = op(*args, **kwargs)
-    if op is aten.native_batch_norm.default and named["input"].device.type == "cpu":
+    if op in _NORMS and named["input"].device.type == "cpu":
         # With a 16-bit input, the statistics have the type of the weights or of the running statistics.
-        vectors = (named[name] for name in ("weight", "bias", "running_mean") if named[name] is not None)
+        vectors = (named[name] for name in ("weight", "bias", "running_mean") if named.get(name) is not None)
         dtype = next(vectors, named["input"]).dtype
         return result[0], *(statistic.to(dtype) for statistic in result[1:])
     return result

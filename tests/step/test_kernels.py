@@ -1,5 +1,7 @@
 """Each kernel and rewrite in a model of its own, whole and in tiles, against plain PyTorch."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +63,17 @@ def in_both_modes(x, w, b):
     return F.batch_norm(F.batch_norm(x * w, *running, w, b).sin(), *running, w, b, training=True)
 
 
+def rescaled_after_use(x, w):
+    y = F.batch_norm(x * w, None, None, w, training=True, eps=1.0)
+    w.data.mul_(2)
+    return y
+
+
+def with_statistics(x, w):
+    y, mean, invstd = torch.native_batch_norm(x, w, None, x[0], x[1].exp(), False, 0.1, 1e-5)
+    return y + mean.sum() + invstd.sum()
+
+
 CASES = {
     "strided": convolution(12, 8, 3, 3, stride=2, padding=1),
     "dilated": convolution(12, 8, 3, 2, dilation=2),
@@ -79,6 +92,9 @@ CASES = {
     "batch norm": after_convolution(lambda y, w, b: F.batch_norm(y, None, None, w, b, True).relu(), (8,), (8,)),
     "plain batch norm": (lambda x, w: F.batch_norm(x * w + 100, None, None, training=True).sin(), ROWS, ROWS),
     "batch norm in both modes": (in_both_modes, ROWS, (40,), (40,)),
+    "batch norm far from 0": (lambda x, w: F.batch_norm(x * w + 3e4, None, None, training=True).sin(), ROWS, ROWS),
+    "batch norm's weight changed": (rescaled_after_use, ROWS, (40,)),
+    "batch norm's other results": (with_statistics, ROWS, (40,)),
     "group norm": after_convolution(lambda y, w, b: F.group_norm(y, 2, w, b), (8,), (8,)),
     "layer norm": (lambda x, u, w, b: F.layer_norm(x @ u, (64,), w, b), ROWS, (40, 64), (64,), (64,)),
     "cross entropy": cross_entropy(),
@@ -191,3 +207,15 @@ def test_pooling_and_convolution_of_fewer_channels_than_fill_a_vector():
     layers = [nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(3, 5, 2), nn.Flatten()]
     batch = torch.randn(9, 1, 9, 8), torch.randint(5, (9,))
     assert_same_training(nn.Sequential(*layers), [batch] * 2, sgd, tolerance=1e-6, loss_fn=F.cross_entropy)
+
+
+@pytest.mark.parametrize("norm", [partial(nn.BatchNorm2d, 8), partial(nn.GroupNorm, 2, 8), partial(nn.LayerNorm, 10)])
+def test_a_normalization_takes_a_16_bit_input_under_autocast(norm):
+    class Narrow(nn.Sequential):
+        @torch.autocast("cpu", torch.bfloat16)
+        def forward(self, x):
+            return super().forward(x).float().sin().mean()
+
+    torch.manual_seed(0)
+    model = Narrow(nn.Conv2d(8, 8, 1), norm())
+    assert_same_training(model, [[torch.randn(IMAGE)]] * 2, sgd, tolerance=2e-3)
