@@ -10,6 +10,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +19,13 @@ import nntorch
 from benchmarks.sweep_models import ARCHITECTURES
 
 _STEPS = 2
-#: A tensor may differ by this share of its norm, or by so many times what the last bit of the weights changes in it.
-_TOLERANCE, _TIMES_ROUNDING = 1e-4, 20
+#: The share of its norm by which a tensor may differ from plain PyTorch's.
+_TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-8}
+#: Float64 decides where float32 is off by no more than rounding can explain: so many times what the last bit of the
+#: weights changes, or what a gradient moves when one input of a ReLU falls on the other side of zero.
+_TIMES_ROUNDING, _KINK = 20, 5e-2
 #: A gradient that is zero but for rounding is measured against this share of a typical one.
 _FLOOR = 1e-3
-#: One input of a ReLU that rounds to the other side of zero can move a small gradient this far. Float64 then decides.
-_KINK, _TOLERANCE_IN_FLOAT64 = 5e-2, 1e-8
 
 Numbers = dict[str, Tensor]
 Trainer = Callable[[nn.Module, torch.optim.Optimizer], tuple[Callable[..., Tensor], nn.Module]]
@@ -88,9 +90,12 @@ class _Case:
         torch.manual_seed(0)
         model, batch = ARCHITECTURES[name]()
         self.model, self.batch = model.to(dtype), [t.to(dtype) if t.is_floating_point() else t for t in batch]
-        self.tolerance = _TOLERANCE if dtype == torch.float32 else _TOLERANCE_IN_FLOAT64
+        self.tolerance = _TOLERANCE[dtype]
         self.expected = _train(copy.deepcopy(self.model), self.batch, _loop)
-        self.rounding = _errors(_train(_jittered(copy.deepcopy(self.model)), self.batch, _loop), self.expected)
+
+    @cached_property
+    def rounding(self) -> dict[str, float]:
+        return _errors(_train(_jittered(copy.deepcopy(self.model)), self.batch, _loop), self.expected)
 
     def verdict(self, trainer: Trainer) -> tuple[str, str]:
         try:
@@ -102,10 +107,11 @@ class _Case:
         if found.keys() != self.expected.keys():
             return "wrong", f"only one side has {sorted(found.keys() ^ self.expected.keys())[:3]}"
         errors = _errors(found, self.expected)
-        off = [n for n, error in errors.items() if not error <= max(self.tolerance, _TIMES_ROUNDING * self.rounding[n])]
+        off = [name for name, error in errors.items() if not error <= self.tolerance]
         if not off:
             return "matches", f"{max(errors.values()):.0e}"
-        close = all(name.startswith(("gradient", "weight")) and errors[name] < _KINK for name in off)
+        kinks = {name: _KINK if name.startswith(("gradient", "weight")) else 0 for name in off}
+        close = all(errors[name] <= max(kinks[name], _TIMES_ROUNDING * self.rounding[name]) for name in off)
         return "close" if close else "wrong", f"{off[0]} is off by {errors[off[0]]:.0e}"
 
 

@@ -114,7 +114,8 @@ class TrainStep:
         hooked = any(map(has_hooks, weights))
         options = (self.model, self.loss_fn, self.optimizer, self.max_grad_norm, self.accumulate, hooked)
         key = batch.signature, structure(self.optimizer, rule), *map(id, options[:3]), *options[3:], not self.scaler
-        trace = partial(trace_step, self.model, self.loss_fn, weights, batch, scaled=self.scaler is not None)
+        scaled, frugal = self.scaler is not None, self.budget is not None
+        trace = partial(trace_step, self.model, self.loss_fn, weights, batch, scaled=scaled, frugal=frugal)
         return self._session.entry(key, trace, lambda traced: self._make(traced, rule, hooked), wrong)
 
     def _make(self, trace: Trace, rule: Rule | None, hooked: bool) -> _Step:

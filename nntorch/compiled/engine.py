@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,10 +93,11 @@ class Engine:
 
     def _planned(self, batch: Batch, differentiating: bool) -> Any:
         key = batch.signature, differentiating, 0 if differentiating and self.model.training else self._gradient_bytes
+        trace = partial(trace_forward, self.model, batch, frugal=self.session.budget is not None)
 
         def find(wrong: Collection[Forward]) -> Forward:
             if not torch.is_inference_mode_enabled():
-                return self.session.entry(key, lambda: trace_forward(self.model, batch), self._new_entry, wrong)
+                return self.session.entry(key, trace, self._new_entry, wrong)
             # Inference mode hides how torch's ops are made of simpler ones, so it shares the plan of no_grad.
             with torch.inference_mode(False), torch.no_grad():
                 return find(wrong)

@@ -31,10 +31,13 @@ class Pools:
         #: Each pool, with the number of the call that took it last.
         self._taken: dict[Pool, int] = {}
         self._calls = 0
+        #: Whether a forward has ever needed a pool while another was waiting.
+        self.several = False
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
 
     def take(self, plan: Plan, device: torch.device, lease: Lease | None) -> Pool:
         self._calls += 1
+        self.several |= bool(self.leases)
         free = self._free()
         pool = next((pool for pool in free if pool.device == device and pool.nbytes >= plan.arena_bytes), None)
         if plan.budget is not None and self._room(plan) < sum(other.nbytes for other in free):

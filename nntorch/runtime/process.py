@@ -5,6 +5,8 @@ import ctypes
 import gc
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType, TracebackType
 from typing import Any
@@ -26,6 +28,20 @@ def return_free_memory() -> None:
     gc.collect()
     if hasattr(libc(), "malloc_trim"):
         libc().malloc_trim(0)
+
+
+@contextmanager
+def tidying(everything: bool) -> Iterator[None]:
+    """Return free memory after the block. Unless `everything`, garbage from before the block is left for later."""
+    hiding = not everything and not gc.get_freeze_count()
+    if hiding:
+        gc.freeze()
+    try:
+        yield
+        return_free_memory()
+    finally:
+        if hiding:
+            gc.unfreeze()
 
 
 class DeferredInterrupt:

@@ -14,7 +14,7 @@ from nntorch.guards import Guard
 from nntorch.program import Program, Storage
 from nntorch.runtime.admission import Admission
 from nntorch.runtime.pools import Lease, Pools
-from nntorch.runtime.process import return_free_memory
+from nntorch.runtime.process import return_free_memory, tidying
 from nntorch.runtime.rewind import Rewind
 from nntorch.runtime.runner import Runner, Snapshot
 from nntorch.runtime.swap import SWAP_FROM, Region, SwapFolder
@@ -27,6 +27,10 @@ log = logging.getLogger("nntorch")
 
 #: Plans are dropped, least recently used first, beyond this many or beyond this many calls in all.
 _MAX_PLANS, _MAX_CALLS = 64, 12_000
+#: Without a budget, so many stay whatever their size. A plan that is not bound holds about so much for each call.
+_ALWAYS_KEPT, _CALL_BYTES = 8, 6 << 10
+#: Collecting the garbage of the whole process takes as long as tracing a small model.
+_TRACES_PER_FULL_COLLECTION = 16
 #: How many states of the model one plan is remembered to be right for, and how many branches a call tries.
 _MAX_GUARDS, _MAX_BRANCHES = 4, 8
 #: So many traces in a row for one batch shape mean that something changes at every step.
@@ -85,7 +89,7 @@ class Session(Generic[E]):
         self.pools = Pools(self._forget_pool)
         self._entries: dict[Hashable, list[E]] = {}
         self._admissions: defaultdict[Hashable, Admission] = defaultdict(Admission)
-        self._retraces, self._retraced = 0, False
+        self._traces, self._retraces, self._retraced = 0, 0, False
 
     def admits(self, batch: Batch, mode: Hashable) -> bool:
         """Whether the batch runs from a plan. Only a plan keeps a budget, so with one, every batch does."""
@@ -104,17 +108,18 @@ class Session(Generic[E]):
             changed = "a tensor value that the forward branches on" if wrong else variants[-1].trace.guard.changed()
             self._report(changed or "a weight's shape, type, device or requires_grad")
         self.make_room()
-        traced = trace()
+        self._traces += 1
+        with tidying(everything=self._traces % _TRACES_PER_FULL_COLLECTION == 1):
+            return self._made(key, variants, trace(), plan)
+
+    def _made(self, key: Hashable, variants: list[E], traced: T, plan: Callable[[T], E]) -> E:
         for entry in variants:
             if entry.trace.fingerprint == traced.fingerprint:
                 entry.adopt(traced.guard, traced.results)
-                break
-        else:
-            self._evict()
-            entry = plan(traced)
-            self._entries.setdefault(key, variants).append(entry)
-        del traced
-        return_free_memory()
+                return entry
+        self._evict()
+        entry = plan(traced)
+        self._entries.setdefault(key, variants).append(entry)
         return entry
 
     def attempt(self, find: Callable[[Collection[E]], E], batch: Batch, run: Callable[[E], R]) -> R:
@@ -192,13 +197,19 @@ class Session(Generic[E]):
             entry.runners = {key: runner for key, runner in entry.runners.items() if key[1] is not pool}
 
     def _evict(self) -> None:
-        # Under a budget, the allowance for the runtime has room for few plans.
-        most = _MAX_CALLS if self.budget is None else _MAX_CALLS // 4
-        while len(kept := self._all()) > 1:
-            if len(kept) < _MAX_PLANS and sum(entry.size for entry in kept) < most:
+        while len(kept := self._all()) > (_ALWAYS_KEPT if self.budget is None else 1):
+            if len(kept) < _MAX_PLANS and sum(entry.size for entry in kept) < self._calls_to_keep(kept):
                 break
             next(variants for variants in self._entries.values() if variants).pop(0).unbind()
         self._entries = {key: variants for key, variants in self._entries.items() if variants}
+
+    def _calls_to_keep(self, kept: Collection[E]) -> float:
+        if self.budget is None:
+            return _MAX_CALLS
+        # The allowance for the runtime has room for few plans, and a budget that is not used up for more.
+        peak = max(entry.planned.plan.peak_bytes for entry in kept)
+        spare = self.budget - peak if isinstance(self.budget, int) and not self.pools.several else 0
+        return _MAX_CALLS / 4 + spare / 4 / _CALL_BYTES
 
     def _report(self, change: str) -> None:
         log.info("Planning again, because this changed: %s", change)

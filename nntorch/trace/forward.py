@@ -33,7 +33,7 @@ class ForwardTrace(Trace):
     failures: dict[int, tuple[type[Exception], str]] = field(default_factory=dict)
 
 
-def trace_forward(model: nn.Module, batch: Batch) -> ForwardTrace:
+def trace_forward(model: nn.Module, batch: Batch, frugal: bool) -> ForwardTrace:
     shape = batch.shape
 
     def body(tracing: Tracing) -> ForwardTrace:
@@ -70,7 +70,7 @@ def trace_forward(model: nn.Module, batch: Batch) -> ForwardTrace:
         trace.fingerprint += repr(facts).encode()
         return trace
 
-    return guarded_trace(model, batch, (), body)
+    return guarded_trace(model, batch, (), body, frugal)
 
 
 def _backward(

@@ -62,9 +62,11 @@ def _map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, device: torch.device, has_values: bool) -> None:
+    def __init__(self, device: torch.device, has_values: bool, frugal: bool = False) -> None:
         super().__init__()
         self.device, self.has_values = device, has_values
+        #: Whether there is a budget, which computing a value during the trace has to respect.
+        self.frugal = frugal
         self.calls: list[Call] = []
         #: The autograd node of each call in a segment after the first.
         self.nodes: dict[Call, Any] = {}

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._pytree import tree_leaves
 
 from nntorch.guards import unwatched, user_line
+from nntorch.network.node import LayerNode
 from nntorch.program import Origin, Ref
 from nntorch.trace.autograd import current_node
 from nntorch.trace.corrections import padding_to_zero
@@ -28,6 +29,8 @@ class Scopes:
         self.names: dict[str, Ref] = {}
         self._ref = ref
         self._stack = [OUTSIDE]
+        #: Where the node that runs now was declared, for one that runs none of the user's lines.
+        self._declared = ""
         self._entered: Counter[str] = Counter()
         #: By the sequence number of an autograd node, so that a backward op gets the origin of its forward.
         self._forward: dict[int, Origin] = {}
@@ -42,7 +45,7 @@ class Scopes:
         return self.note()
 
     def note(self) -> Origin:
-        origin = Origin(self._stack[-1], user_line())
+        origin = Origin(self._stack[-1], user_line() or self._declared)
         self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin
 
@@ -70,6 +73,7 @@ class Scopes:
         def enter(module: nn.Module, args: Any) -> None:
             if id(module) in paths and threading.get_ident() == thread:
                 self._stack.append(paths[id(module)])
+                self._declared = module.source_line if isinstance(module, LayerNode) else self._declared
 
         @unwatched
         def leave(module: nn.Module, args: Any, output: Any) -> Any:
@@ -79,6 +83,7 @@ class Scopes:
                 output = output.masked_fill(padding, 0)
             if id(module) in paths:
                 self._name_outputs(self._stack.pop(), output)
+                self._declared = "" if isinstance(module, LayerNode) else self._declared
             return output
 
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):

@@ -12,11 +12,17 @@ from nntorch.trace.tracing import Trace, Tracing, guarded_trace
 
 
 def trace_step(
-    model: nn.Module, loss_fn: Callable[..., Any] | None, weights: Sequence[Tensor], batch: Batch, scaled: bool = False
+    model: nn.Module,
+    loss_fn: Callable[..., Any] | None,
+    weights: Sequence[Tensor],
+    batch: Batch,
+    *,
+    scaled: bool = False,
+    frugal: bool = False,
 ) -> Trace:
     """The gradients are those of `weights`, and of the inputs that require one, that the loss depends on.
 
-    If `scaled`, the backward starts from a seed, the loss scale, and not from 1.
+    If `scaled`, the backward starts from a seed, the loss scale, and not from 1. `frugal` is for a step with a budget.
     """
     if torch.is_inference_mode_enabled():
         raise TraceError("A training step cannot run under torch.inference_mode(). Call it outside.")
@@ -31,7 +37,7 @@ def trace_step(
             gradients = tracing.gradients(tensors[:1], seeds or [None], weights)
         return Trace(*tracing.parts(outputs, results, gradients), list(map(recorder.ref, seeds)))
 
-    return guarded_trace(model, batch, [loss_fn], body)
+    return guarded_trace(model, batch, [loss_fn], body, frugal)
 
 
 def step_forward(

@@ -101,10 +101,12 @@ class Tracing:
         stand_ins: dict[Tensor, Tensor],
         paths: Mapping[int, str],
         names: Mapping[int, str],
+        frugal: bool,
     ) -> None:
         self.device, self.stand_ins, self._paths, self._names = device, stand_ins, paths, names
         self._originals = {stand_in: tensor for tensor, stand_in in stand_ins.items()}
-        self.recorder = recorder = Recorder(device, not stand_ins and not any(t.is_meta for t in batch.tensors))
+        has_values = not stand_ins and not any(tensor.is_meta for tensor in batch.tensors)
+        self.recorder = recorder = Recorder(device, has_values, frugal)
         self.inputs = [recorder.placeholder(t, "input").requires_grad_(t.requires_grad) for t in batch.tensors]
         self._input_refs = [recorder.ref(tensor) for tensor in self.inputs]
 
@@ -152,13 +154,16 @@ class Tracing:
 T = TypeVar("T", bound=Trace)
 
 
-def guarded_trace(model: nn.Module, batch: Batch, roots: Iterable[object], body: Callable[[Tracing], T]) -> T:
+def guarded_trace(
+    model: nn.Module, batch: Batch, roots: Iterable[object], body: Callable[[Tracing], T], frugal: bool
+) -> T:
     """The trace that `body` makes, with its guard. `roots` are what it starts from besides the model and the batch."""
     device, paths, names = _model_device(model, batch), module_paths(model), tensor_names(model)
     with _on_device(model, device) as stand_ins:
         try:
             trace, guard = watch(
-                lambda: body(Tracing(batch, device, stand_ins, paths, names)), (model, *roots, *batch.shape.objects())
+                lambda: body(Tracing(batch, device, stand_ins, paths, names, frugal)),
+                (model, *roots, *batch.shape.objects()),
             )
         finally:
             FakeTensorMode.cache_clear()  # It would keep an entry for every op at every shape.

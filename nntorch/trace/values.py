@@ -123,7 +123,7 @@ def real_values(recorder: "Recorder", refs: Sequence[Ref]) -> Iterator[list[Tens
     if varying and not recorder.has_values:
         recorder.refuse("needs a tensor's value, and tensors on the meta device have none", REMEDY)
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield evaluate(cone, refs, recorder.batch)
+        yield evaluate(cone, refs, recorder.batch, recorder.frugal)
 
 
 def _draws(calls: Sequence[Call]) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from compile.scripts import Module, assert_same, data, outcome
+from compile.scripts import Module, assert_same, data, outcome, train
 from torch import nn
 
 import nntorch
@@ -216,3 +216,14 @@ def test_an_encoder_in_evaluation_zeroes_padding_as_its_fast_path_does(mask_chec
 
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     assert_same(script, partial(nn.TransformerEncoder, layer, 2, mask_check=mask_check))
+
+
+@pytest.mark.usefixtures("fine_tiles")
+def test_under_a_budget_a_check_is_computed_without_its_large_tensors(monkeypatch):
+    def forward(self, x):
+        loss = (self.trunk(x).repeat(1, 2).unsqueeze(-1) * torch.linspace(0, 1, 500)).tanh().mean()
+        assert 0.001 < abs(loss.item()) < 1
+        return loss
+
+    monkeypatch.delattr("nntorch.runtime.evaluate._one_by_one")
+    assert_same(partial(train, loss=lambda model: model(data())), partial(Module, forward), budget="min")
