@@ -189,3 +189,12 @@ def test_a_weight_that_a_group_lists_twice_gets_one_gradient_and_torchs_two_upda
         return adamw([first, *rest, first])
 
     assert_same_training(*classifier(), twice, loss_fn=F.cross_entropy, max_grad_norm=0.1)
+
+
+def test_each_step_of_a_network_points_at_the_line_that_declared_its_node():
+    dense = nntorch.LayerNode("fully_connected", name="dense", unit=3, input_shape=(4,))
+    net = nntorch.Network([dense])
+    plan = nntorch.TrainStep(net, sgd(net.parameters()), F.mse_loss).plan_for(torch.ones(2, 4), torch.ones(2, 3))
+    sources = {step.source for step in plan.steps if step.node == "dense" and step.phase != "apply_gradient"}
+    assert sources == {dense.source_line}
+    assert dense.source_line.startswith(__file__)
