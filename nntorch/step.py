@@ -155,12 +155,17 @@ class TrainStep:
         return self._session.attempt(partial(self._entry, batch), batch, partial(self._step_planned, batch))
 
     def _step_planned(self, batch: Batch, entry: _Step) -> Any:
-        runner = self._bound(entry)
-        self.plan = entry.planned.plan
-        if entry.updates is None:
-            return self._step_deferred(partial(self._backward_planned, entry, runner, batch))
-        with DeferredInterrupt(), entry.updates:
-            return self._run(entry, runner, batch)
+        try:
+            runner = self._bound(entry)
+            self.plan = entry.planned.plan
+            if entry.updates is None:
+                return self._step_deferred(partial(self._backward_planned, entry, runner, batch))
+            with DeferredInterrupt(), entry.updates:
+                return self._run(entry, runner, batch)
+        except BaseException:
+            if entry.updates is not None:
+                entry.updates.discard_unused_state()
+            raise
 
     def _bound(self, entry: _Step) -> Runner:
         updates, swapped = entry.updates, entry.planned.swapped

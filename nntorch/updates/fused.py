@@ -165,15 +165,19 @@ class Updates:
         self._count(1)
         self.steps = self._counters if self.device.type == "cpu" else self._steps_on_device()
 
-    def __exit__(self, failure: type | None, *details: object) -> None:
-        fresh = [slot for slot in self.slots if slot.first]
-        for slot in fresh:
-            slot.first = False
-            if failure:  # State that no update has used must not look as if one had.
+    def discard_unused_state(self) -> None:
+        """State that no update has used must not look as if one had."""
+        for slot in self.slots:
+            if slot.first:
+                slot.first = False
                 self.optimizer.state.pop(slot.weight, None)
+
+    def __exit__(self, failure: type | None, *details: object) -> None:
         if failure:
             self._count(-1)
             return
+        for slot in self.slots:
+            slot.first = False
         # Schedulers look at this to warn about being stepped before the optimizer.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
 
