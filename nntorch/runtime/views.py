@@ -47,12 +47,13 @@ def late_thunk(call: Call, fixed: Mapping[Ref, Any], late: Mapping[Storage, Tens
         return tensor if ref in whole and _is(tensor, ref) else window(tensor, ref, own_start(tensor))
 
     whole = {ref for ref in call.inputs + call.results if ref.whole and not (ref.conj or ref.neg)}
-    ready = {name: map_refs(value, fixed.get) for name, value in call.args.items() if not is_late(value)}
-    waiting = [(name, value) for name, value in call.args.items() if name not in ready]
+    # The late ones have a place in it too, since some kernels pass their arguments on in order.
+    ready = {name: map_refs(value, fixed.get) for name, value in call.args.items()}
+    waiting = [(name, value) for name, value in call.args.items() if is_late(value)]
 
     def run() -> None:
-        args = {name: map_refs(value, resolve) for name, value in waiting}
-        for thunk in call.kernel.bind(*[ref and resolve(ref) for ref in call.outs], **ready, **args):
+        args = ready | {name: map_refs(value, resolve) for name, value in waiting}
+        for thunk in call.kernel.bind(*[ref and resolve(ref) for ref in call.outs], **args):
             thunk()
 
     return run

@@ -114,6 +114,7 @@ CASES = {
         ROWS,
         (40, 96),
     ),
+    "softmax of the batch itself": (lambda x, w: x.softmax(1) * w, ROWS, (40,)),
     "softmax across samples": (lambda x, w: (x * w).softmax(0) @ w.t(), ROWS, ROWS),
     "samples with each other": (lambda x, w: (y := (x * w).tanh()) @ y.t() - y.mean(0).sum(), ROWS, (40,)),
     "writes to views": (written_in_parts, ROWS, (40,)),
