@@ -1,6 +1,6 @@
 """One call of a compiled model, from its forward to its last backward."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +37,7 @@ class Invocation:
         self._versions: list[int] = []
         #: What others have written in place since the forward.
         self._changed: list[Ref] = []
+        self._watched: list[tuple[int, Callable[[], bool]]] = []
         #: The outputs that cannot go backward any more.
         self._spent = 0
 
@@ -50,7 +51,10 @@ class Invocation:
         owners = [self.inputs[owner] if isinstance(owner, int) else owner for owner in self.trace.owners]
         # If no backward could be traced there is no owner, but the node must be there to say why.
         with torch.enable_grad():
-            return _Node.apply(self, *owners or [torch.empty(0, requires_grad=True)])
+            results = _Node.apply(self, *owners or [torch.empty(0, requires_grad=True)])
+        for position, others in self.trace.derived.items():
+            self._watched.append((others, autograd.watcher(results[self.trace.differentiable[position]])))
+        return results
 
     def forward(self, used: int) -> list[Tensor]:
         variant, runner, _ = bound = self.engine.bind(self.entry, used)
@@ -94,6 +98,12 @@ class Invocation:
             raise TraceError(
                 "A plan has no second derivatives, which create_graph=True asks for. Compute that term with the model "
                 "that was given to nntorch.compile, which shares the weights, or take the gradient inside the forward."
+            )
+        if any(used & others and is_watched() for others, is_watched in self._watched):
+            raise TraceError(
+                "An output has a hook or retain_grad, but the loss uses another output that is computed from it, and "
+                "that part of its gradient stays inside the plan. Register the hook inside the forward, or use the "
+                "model that was given to nntorch.compile."
             )
         if used & self._spent:
             raise RuntimeError(_FREED)

@@ -42,9 +42,11 @@ class Binder:
         self._regions = self._swap_regions(swap)
         self.binds_late = False
         self.calls = [list(self._bind_step(index, step)) for index, step in enumerate(self._plan.steps)]
+        for ref in planned.program.outputs:  # An input that is only handed back needs its staging place too.
+            self._is_late(ref.storage)
         self._add_prefetches()
         self._reserve_scratch()
-        if poison:
+        if poison and self.calls:
             self._add_poison()
         self._views, self._starts = (
             {},

@@ -1,6 +1,7 @@
 """What nntorch needs to know of autograd and has no public way to ask."""
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -28,6 +29,27 @@ def without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for hooks, saved in hooked:
             hooks.update(saved)
+
+
+@contextmanager
+def without_packing() -> Iterator[None]:
+    """A checkpoint or an offloading context around the call must not be handed fake tensors to keep."""
+    engine, suspended = torch._C._autograd, []
+    while (hooks := engine._top_saved_tensors_default_hooks(True)) is not None:
+        suspended.append(hooks)
+        engine._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            engine._push_saved_tensors_default_hooks(*hooks)
+
+
+def watcher(tensor: Tensor) -> Callable[[], bool]:
+    """Tells whether the user has since asked to see the tensor's gradient, and does not keep the tensor alive."""
+    tensor.register_hook(id).remove()
+    hooks, alive = tensor._backward_hooks, weakref.ref(tensor)
+    return lambda: bool(hooks) or getattr(alive(), "retains_grad", False)
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
@@ -70,3 +92,13 @@ def reaching(outputs: Sequence[Tensor]) -> dict[Any, int]:
                 reach[node] = reach.get(node, 0) | 1 << position
                 stack += (following for following, _ in node.next_functions)
     return reach
+
+
+def derived_from(outputs: Sequence[Tensor], reach: dict[Any, int]) -> dict[int, int]:
+    """For each output that others are computed from, by position: those others, as a set of bits."""
+    positions = {(output.grad_fn, output.output_nr): position for position, output in enumerate(outputs)}
+    derived: dict[int, int] = {}
+    for node, bits in reach.items():
+        for position in (positions[edge] for edge in node.next_functions if edge in positions):
+            derived[position] = derived.get(position, 0) | bits
+    return derived

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from nntorch.guards.values import resolved
 
@@ -99,7 +99,7 @@ def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
             return _Value((type(value), repr(value)), value)  # type: ignore[arg-type]
         if id(value) not in inside and _holds_tensors(value, _MAX_DEPTH):
             blank = copy.copy(value)
-            vars(blank).update(dict.fromkeys(vars(value)))
+            vars(blank).update(tree_map(lambda _: None, vars(value)))
             inside.add(id(value))
             attributes = shape(dict(vars(value)))
             inside.remove(id(value))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nntorch.errors import TraceError
 from nntorch.guards.values import is_traced
 from nntorch.program import Call, Ref
-from nntorch.trace.autograd import reaching
+from nntorch.trace.autograd import derived_from, reaching
 from nntorch.trace.batch import Batch, Shape, take_apart
 from nntorch.trace.tracing import Owner, Trace, Tracing, guarded_trace
 
@@ -29,6 +29,8 @@ class ForwardTrace(Trace):
     reached: list[int] = field(default_factory=list)
     #: Every set of outputs that have a part of the graph in common.
     overlaps: set[int] = field(default_factory=set)
+    #: For each output that others are computed from, those others.
+    derived: dict[int, int] = field(default_factory=dict)
     #: Why the backward of an output cannot be traced, by its bit. That matters only if a gradient comes.
     failures: dict[int, tuple[type[Exception], str]] = field(default_factory=dict)
 
@@ -64,6 +66,7 @@ def trace_forward(model: nn.Module, batch: Batch, frugal: bool) -> ForwardTrace:
             serves={call: reach.get(node, -1) for call, node in recorder.nodes.items()},
             reached=[leaves[id(owner)] for owner in owners],
             overlaps={bits for node, bits in reach.items() if not hasattr(node, "variable")},
+            derived=derived_from(roots, reach),
             failures=failures,
         )
         facts = [id(source) if isinstance(source, Tensor) else source for source in passed], differentiable

@@ -26,7 +26,7 @@ from nntorch.ops.pointwise import copy
 from nntorch.ops.table import aten
 from nntorch.program import Call, Ref, Storage
 from nntorch.trace import values
-from nntorch.trace.autograd import current_node
+from nntorch.trace.autograd import current_node, without_packing
 from nntorch.trace.corrections import run_corrected, without_unread
 from nntorch.trace.escapes import Escapes
 from nntorch.trace.messages import Messages
@@ -90,7 +90,13 @@ class Recorder(TorchDispatchMode):
         torch.clear_autocast_cache()
         _recording_threads.add(threading.get_ident())
         try:
-            with self._fake_mode, self, Escapes(self), torch.autograd.set_multithreading_enabled(False):
+            with (
+                self._fake_mode,
+                self,
+                Escapes(self),
+                torch.autograd.set_multithreading_enabled(False),
+                without_packing(),
+            ):
                 yield
         except BaseException as error:
             self.messages.stop(error)
@@ -109,11 +115,14 @@ class Recorder(TorchDispatchMode):
         raise self._refused
 
     def _explain(self, error: BaseException) -> None:
-        """C++ code that takes a fake tensor's data fails in words that would mean nothing to the user."""
-        if isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_DATA):
-            where = blame_traceback(error.__traceback__)
+        """Some errors come from tracing and not from the model, in words that would mean nothing to the user."""
+        text, where = str(error) if isinstance(error, RuntimeError) else "", blame_traceback(error.__traceback__)
+        if any(words in text for words in _NO_DATA):
             cause = "the step calls a function that reads a tensor's memory directly, as packed sequences do."
             raise refusal(where, cause, "Use padded tensors with a mask, or do that part outside the model.") from error
+        if "leaf Variable that requires grad" in text and any(t.grad_fn is not None for t in self.batch.values()):
+            cause = "the step writes in place to an input that requires a gradient."
+            raise refusal(where, cause, "Use the op without the `_`, or `inplace=False`, on that input.") from error
 
     def reading(self, tensor: Tensor, convert: Callable[[Tensor], Any], kind: type = Tensor) -> Reading:
         self.has_readings = True

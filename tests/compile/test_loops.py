@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from compile.scripts import Module, assert_same, data, small_net, train, two_heads
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import nntorch
 
@@ -381,3 +382,63 @@ def test_weights_in_a_swap_file(tmp_path):
     model = nntorch.compile(build(), swap_dir=tmp_path)
     model(data())
     assert model.plan.tensors["2:weight"].swapped
+
+
+def test_an_outputs_hook_is_right_or_refused():
+    def script(model, used):
+        outputs = model(data())
+        outputs["hidden"].register_hook(lambda grad: grad * 2)
+        sum(outputs[name].square().sum() for name in used).backward()
+
+    assert_same(partial(script, used=["hidden"]), two_heads)
+    with pytest.raises(nntorch.TraceError, match="computed from it"):
+        script(nntorch.compile(two_heads()), ["hidden", "a"])
+
+
+def test_outputs_that_are_only_views():
+    def script(model):
+        x = data().requires_grad_()
+        sum(output.square().sum() for output in model(x)).backward()
+        return x.grad
+
+    assert_same(script, partial(Module, lambda self, x: (x.t(), self.a.weight[:2], self.a.bias.expand(4, 3))))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_around_the_model(reentrant):
+    def loss(model):
+        return checkpoint(lambda x: model(x).tanh(), data().requires_grad_(), use_reentrant=reentrant).sum()
+
+    assert_same(partial(train, loss=loss))
+
+
+def test_a_cell_called_once_for_each_time_step():
+    def script(model):
+        hidden = torch.zeros(5, 4)
+        for _ in range(6):
+            hidden = model(data(), hidden)
+        hidden.sum().backward()
+
+    assert_same(script, partial(nn.GRUCell, 6, 4))
+
+
+def test_distributed_data_parallel_sees_accumulated_gradients():
+    def script(model):
+        parallel, reduced = nn.parallel.DistributedDataParallel(model), []
+
+        def record(state, bucket):
+            reduced.append(bucket.buffer().norm())
+            (done := torch.futures.Future()).set_result(bucket.buffer())
+            return done
+
+        parallel.register_comm_hook(None, record)
+        with parallel.no_sync():
+            parallel(data()).sum().backward()
+        parallel(data()).square().sum().backward()
+        return reduced
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert_same(script)
+    finally:
+        torch.distributed.destroy_process_group()

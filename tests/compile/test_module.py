@@ -1,5 +1,6 @@
 """A compiled model is still the user's model."""
 
+import collections
 import copy
 import inspect
 import io
@@ -115,6 +116,30 @@ def test_a_forward_that_changes_an_argument_is_refused():
     model = nntorch.compile(Module(lambda self, x, found: found.append(self.trunk(x))))
     with pytest.raises(nntorch.TraceError, match="gets as an argument"):
         model(data(), [])
+
+
+@pytest.mark.parametrize(
+    ("forward", "arguments", "cause"),
+    [
+        (lambda self, x: x.relu_(), lambda x: [x.requires_grad_() * 2], "in place to an input"),
+        (lambda self, x, y: x.mul_(2) + y, lambda x: [x[:3], x[2:]], "shares memory"),
+        (lambda self, x: partial(torch.add, self.trunk(x)), lambda x: [x], "returns a partial"),
+    ],
+)
+def test_arguments_and_results_that_a_plan_cannot_honour_are_refused(forward, arguments, cause):
+    with pytest.raises(nntorch.TraceError, match=cause):
+        nntorch.compile(Module(forward))(*arguments(data()))
+
+
+def test_a_batch_in_a_user_dict_and_a_distribution_as_the_result():
+    def loss(model):
+        policy = model(collections.UserDict(x=data()))
+        return policy.log_prob(policy.sample()).mean()
+
+    def forward(self, batch):
+        return torch.distributions.Categorical(logits=self.a(self.trunk(batch["x"])))
+
+    assert_same(partial(train, loss=loss), partial(Module, forward))
 
 
 def test_changes_between_steps_are_noticed():
