@@ -5,6 +5,7 @@ python -m benchmarks.sweep [PATTERN ...]    for example: 'timm:*' hf:t5
 
 import copy
 import fnmatch
+import gc
 import sys
 import time
 import warnings
@@ -90,6 +91,7 @@ class _Case:
         torch.manual_seed(0)
         model, batch = ARCHITECTURES[name]()
         self.model, self.batch = model.to(dtype), [t.to(dtype) if t.is_floating_point() else t for t in batch]
+        gc.freeze()  # Or planning would spend seconds walking the libraries that the model has just imported.
         self.tolerance = _TOLERANCE[dtype]
         self.expected = _train(copy.deepcopy(self.model), self.batch, _loop)
 
@@ -132,6 +134,7 @@ def main(patterns: Sequence[str]) -> int:
     tally: Counter[str] = Counter()
     for name in names:
         start, verdicts = time.perf_counter(), check(name)
+        gc.unfreeze()
         outcomes = {outcome for outcome, _ in verdicts.values()}
         tally[next(outcome for outcome in ("wrong", "failed", "refused", "matches") if outcome in outcomes)] += 1
         details = "; ".join(f"{interface} {outcome} ({detail})" for interface, (outcome, detail) in verdicts.items())

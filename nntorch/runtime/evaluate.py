@@ -54,8 +54,8 @@ def _private(program: Program, batch: Mapping[Storage, Tensor]) -> tuple[Program
             supplied[storage] = torch.empty_strided(source.shape, source.stride(), **_kind(source)).copy_(
                 source.detach()
             )
-        elif (source := storage.tensor) is not None:
-            copy = torch.empty(0, **_kind(source)).set_(source.untyped_storage().clone())
+        elif storage.tensor is not None:
+            copy = torch.empty(0, **_kind(storage.tensor)).set_(storage.tensor.untyped_storage().clone())
             copies[storage] = replace(storage, tensor=copy)
     return program.with_refs(lambda ref: ref._replace(storage=copies[ref.storage]), copies), supplied
 
