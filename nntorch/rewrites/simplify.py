@@ -47,7 +47,8 @@ def fold_fills(program: Program) -> Program:
 
     def zeros_as_lengths(call: Call) -> Call:
         def is_zero(part: Ref | int) -> bool:
-            return isinstance(part, Ref) and part.storage in fills and fills[part.storage]["value"] == 0
+            value = fills[part.storage]["value"] if isinstance(part, Ref) and part.storage in fills else None
+            return value == 0 and repr(value) != "-0.0"
 
         return call.with_args(parts=[part.shape[call["dim"]] if is_zero(part) else part for part in call["parts"]])
 

@@ -17,7 +17,7 @@ from nntorch.runtime.pools import Lease, Pools
 from nntorch.runtime.process import return_free_memory, tidying
 from nntorch.runtime.rewind import Rewind
 from nntorch.runtime.runner import Runner, Snapshot
-from nntorch.runtime.swap import SWAP_FROM, Region, SwapFolder
+from nntorch.runtime.swap import SWAP_FROM, Region, SwapFolder, has_aliases
 from nntorch.trace.batch import Batch, Shape
 from nntorch.trace.tracing import Trace
 from nntorch.trace.values import OtherBranch
@@ -177,7 +177,8 @@ class Session(Generic[E]):
     def swap_weights(self, weights: Iterable[Tensor]) -> None:
         """Move weights out before the first plan is made, so that planning does not come on top of them."""
         if self.swap is not None and not self._entries:
-            large = (weight for weight in weights if weight.is_cpu and weight.nbytes >= SWAP_FROM)
+            # Only a trace can tell which other tensors have to move with a weight.
+            large = (w for w in weights if w.is_cpu and w.nbytes >= SWAP_FROM and not has_aliases(w))
             self.swap_out({Storage(w.nbytes, w.device, "weight", w): w for w in large if _fills_storage(w)})
 
     def swap_out(self, tensors: Mapping[Storage, Tensor | None]) -> dict[Storage, Region]:
@@ -188,7 +189,7 @@ class Session(Generic[E]):
             if storage.role == "weight" and storage.tensor is not None:
                 for entry in self._all():
                     entry.unbind()
-                regions.pop(storage).house(storage.tensor)
+                regions.pop(storage).house(storage.tensor, (t for e in self._all() for t in e.trace.tensors))
         if absent:
             return_free_memory()
         return regions

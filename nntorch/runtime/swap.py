@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -58,6 +58,11 @@ class SwapFolder:
         return regions
 
 
+def has_aliases(tensor: Tensor) -> bool:
+    """The tensor is one user of its storage, and the Python object for that storage is another."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 class _Mapping(mmap.mmap):
     """Tensors keep it alive, and it can be referred to weakly."""
 
@@ -99,16 +104,18 @@ class Region:
             libc().madvise(ctypes.c_void_p(page), ctypes.c_size_t(piece.nbytes), _MADV_PAGEOUT)
         return target
 
-    def house(self, weight: Tensor) -> None:
-        """Move a weight here, and with it every tensor that shares its storage."""
+    def house(self, weight: Tensor, others: Iterable[Tensor]) -> None:
+        """Move a weight here, with every tensor that shares its storage, or at the least those among `others`."""
         if Region.holding(weight):
             return
         moved, storage = self.take(weight), weight.untyped_storage()
         # The bytes of a storage that cannot be resized may be numpy's to use as well, so they must stay where they are.
         if storage.resizable() and hasattr(storage, "_swap_data_ptr_"):
             storage._swap_data_ptr_(moved.untyped_storage())
-        else:
-            weight.data = moved
+            return
+        for tensor in [weight, *(other for other in others if other.untyped_storage() is storage)]:
+            blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            tensor.data = blank.set_(moved.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def store(self, source: Tensor) -> None:
         for to, piece in zip(self.bytes().split(_CHUNK), source.split(_CHUNK), strict=True):

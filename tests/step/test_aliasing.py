@@ -104,8 +104,14 @@ def aliased_by_an_attribute():
 
 
 @pytest.mark.usefixtures("fine_tiles")
-@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("swap", [False, True, "after numpy has seen them"])
 @pytest.mark.parametrize("build", [one_flat_buffer, tied_by_data, aliased_by_an_attribute])
 def test_weights_that_share_a_storage_go_on_sharing_it(build, swap, tmp_path):
     x = torch.randn(8, 16, dtype=torch.float64)
-    assert_same_when_built_twice(build, lambda model: [x], budget="min", swap_dir=tmp_path if swap else None)
+
+    def batch_of(model):
+        for weight in model.parameters() if isinstance(swap, str) else ():
+            weight.detach().numpy()
+        return [x]
+
+    assert_same_when_built_twice(build, batch_of, budget="min", swap_dir=tmp_path if swap else None)
