@@ -58,11 +58,12 @@ class Invocation:
 
     def forward(self, used: int) -> list[Tensor]:
         variant, runner, _ = bound = self.engine.bind(self.entry, used)
+        inputs = runner.aliases.separated(self.trace.inputs, self.inputs)
         if variant.planned.program.outputs:
-            results = self._run(runner, 0, self.trace.inputs, self.inputs, variant.results)
+            results = self._run(runner, 0, self.trace.inputs, inputs, variant.results)
         else:
             results = [_empty(ref) for ref in variant.results]
-            self._run(runner, 0, [*self.trace.inputs, *variant.results], [*self.inputs, *results], ())
+            self._run(runner, 0, [*self.trace.inputs, *variant.results], [*inputs, *results], ())
         self._waiting = bound if used else None
         return results
 

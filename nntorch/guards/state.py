@@ -307,6 +307,8 @@ class State:
             self._queue += ((part, label) for part in (value.__wrapped__, *memoized_values(value)))
         elif issubclass(kind, torch.jit.ScriptModule):
             self._add_field(f"{label}.training", value, "training")
+        elif value is torch.autograd.function.AUTOGRAD_FUNCTION_COUNTER:
+            pass  # It only numbers the subclasses of autograd.Function, which a forward may define.
         elif issubclass(kind, Iterator) and not isinstance(getattr(kind, "__next__", None), FunctionType):
             self.iterators[id(value)] = label
             if kind is GeneratorType and value.gi_frame is not None:

@@ -126,12 +126,7 @@ class Session(Generic[E]):
         """Run an entry. If a value that it branches on comes out otherwise, undo the run and find another."""
         wrong: list[E] = []
         self._retraces, self._retraced = self._retraces if self._retraced else 0, False
-        while True:
-            entry = find(wrong)
-            if entry.trace.mutated:
-                entry.trace.require_separate(batch.tensors)
-            if not entry.trace.branches:
-                return run(entry)
+        while (entry := find(wrong)).trace.branches:
             rewind = Rewind(entry.trace, batch.tensors)
             try:
                 return run(entry)
@@ -141,6 +136,7 @@ class Session(Generic[E]):
                 if entry in wrong or len(wrong) == _MAX_BRANCHES:
                     raise
                 wrong.append(entry)
+        return run(entry)
 
     def make_room(self) -> None:
         """Stale bindings hold the data that weights had before, and planning needs room of its own."""

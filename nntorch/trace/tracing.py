@@ -56,8 +56,6 @@ class Trace:
         self.branches = any(call.kernel in CHECKS for call in calls)
         #: The user's memory that a run changes, and the generators that it draws from.
         self.mutated = {ref.storage for call in calls for ref in call.mutated if ref.storage.external}
-        writes_input = any(storage.late for storage in self.mutated)
-        self._aliasable = [pair for pair in self.touched if writes_input or pair[1].storage in self.mutated]
         draws = (call for call in calls if call.kernel.random(call))
         self.generators = {call.args.get("generator") or _device_of(call.results + call.inputs) for call in draws}
 
@@ -72,19 +70,6 @@ class Trace:
         copies = 2 * sum(storage.nbytes for storage in self.mutated) if self.seeds or self.branches else 0
         parts: dict[str, tuple[Role, int]] = {"model:unused": ("weight", idle), "model:copies": ("buffer", copies)}
         return {name: part for name, part in parts.items() if part[1]}
-
-    def require_separate(self, inputs: Sequence[Tensor]) -> None:
-        """The trace takes each input for a tensor of its own, which shows only if the forward writes to one."""
-        pairs = [*zip(inputs, self.inputs, strict=True), *self._aliasable]
-        for at, (tensor, ref) in enumerate(pairs[: len(inputs)]):
-            start, stop = tensor.data_ptr(), tensor.data_ptr() + ref.storage.nbytes
-            for other, its in pairs[at + 1 :]:
-                written = ref.storage in self.mutated or its.storage in self.mutated
-                if written and start < (begin := other.data_ptr()) + its.storage.nbytes and begin < stop:
-                    raise TraceError(
-                        f"Input {at} shares memory with another input or a buffer, and the forward writes to one of "
-                        "the two in place. Pass a clone."
-                    )
 
     def same_trainability(self) -> bool:
         return list(map(_requires_grad, self.tensors)) == self._trainable

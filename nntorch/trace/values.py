@@ -88,7 +88,8 @@ def decide(recorder: "Recorder", refs: Sequence[Ref], question: Callable[..., An
     if _draws(cone) and not varying:
         recorder.refuse("branches on a random draw", REMEDY)
     if any(ref.storage in varying and not ref.dtype.is_floating_point for call in cone for ref in call.mutated):
-        recorder.refuse("reads a counter that changes at every step", REMEDY)
+        remedy = "Compute with the counter as a tensor. Batch norm reads one if `momentum=None`: give it a number."
+        recorder.refuse("reads a counter that changes at every step", remedy)
     if any(storage.late and storage not in recorder.batch for storage in varying):
         recorder.refuse("branches on the value of a gradient", "Choose with torch.where, or do it after the backward.")
     with real_values(recorder, refs) as tensors:

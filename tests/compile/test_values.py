@@ -227,3 +227,12 @@ def test_under_a_budget_a_check_is_computed_without_its_large_tensors(monkeypatc
 
     monkeypatch.delattr("nntorch.runtime.evaluate._one_by_one")
     assert_same(partial(train, loss=lambda model: model(data())), partial(Module, forward), budget="min")
+
+
+def test_a_forward_may_define_an_autograd_function(interface):
+    compare(interface, lambda self, x: torch.masked.sum(hidden := self.trunk(x), 1, mask=hidden > 0).mean())
+
+
+def test_a_cumulative_batch_norm_is_refused_by_name():
+    with pytest.raises(nntorch.TraceError, match="momentum=None"):
+        nntorch.compile(nn.BatchNorm1d(6, momentum=None))(data())
