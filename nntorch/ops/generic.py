@@ -46,7 +46,8 @@ def run_and_copy(op: Any, /, *outs: Tensor | Box | None, **args: Any) -> Thunks:
         for out, result in zip(outs, flatten_results(op(*values, **args)), strict=False):
             if isinstance(out, Box):
                 out.value = result
-            elif out is not None and out.numel():
+            # Tracing may have a result that nobody asked for, which the real kernel leaves out.
+            elif out is not None and result is not None and out.numel():
                 # view_as, since copy_ would silently broadcast a result that tracing got wrong.
                 out.copy_(result if result.shape == out.shape else result.view_as(out))
 

@@ -96,6 +96,7 @@ CASES = {
     "batch norm far from 0": (lambda x, w: F.batch_norm(x * w + 3e4, None, None, training=True).sin(), ROWS, ROWS),
     "batch norm's weight changed": (rescaled_after_use, ROWS, (40,)),
     "batch norm's other results": (with_statistics, ROWS, (40,)),
+    "batch norm of one value": (lambda x, w: F.batch_norm(x[:1] * w, x[1], x[2].exp(), x[3], x[4]), ROWS, (40,)),
     "group norm": after_convolution(lambda y, w, b: F.group_norm(y, 2, w, b), (8,), (8,)),
     "layer norm": (lambda x, u, w, b: F.layer_norm(x @ u, (64,), w, b), ROWS, (40, 64), (64,), (64,)),
     "cross entropy": cross_entropy(),
