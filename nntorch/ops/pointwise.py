@@ -27,7 +27,7 @@ _ARITHMETIC = {"add", "sub", "mul", "div"}
 #: Called as `torch.NAME(..., out=)`, which is quicker to enter than `torch.ops` and takes numbers for tensors.
 _DIRECT = _ARITHMETIC | {"pow", "neg", "where", "addcmul", "clamp", "clamp_min", "sigmoid", "tanh", "exp", "rsqrt"}
 #: Pointwise, although torch does not tag them so.
-_UNTAGGED = {"hardswish"} | {
+_UNTAGGED = {"hardswish", "leaky_relu"} | {
     f"{name}_backward"
     for name in ("hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "elu", "softplus", "mish", "hardshrink")
 }

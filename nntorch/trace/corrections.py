@@ -20,6 +20,8 @@ def run_corrected(op: Any, named: dict[str, Any], args: list[Any], kwargs: dict[
         aligned = (t[tuple(map(slice, operand.shape))] for t, operand in zip(narrow, args, strict=False))
         return args[0].new_empty(op(*aligned, *args[2:3]).shape)
     result = op(*args, **kwargs)
+    if op is aten._scaled_dot_product_flash_attention_for_cpu.default and args[0].dtype == torch.float64:
+        return result[0], result[1].double()  # torch 2.11 says float32.
     if op in _NORMS and named["input"].device.type == "cpu":
         # With a 16-bit input, the statistics have the type of the weights or of the running statistics.
         vectors = (named[name] for name in ("weight", "bias", "running_mean") if named.get(name) is not None)
