@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -26,8 +27,19 @@ def run_corrected(op: Any, named: dict[str, Any], args: list[Any], kwargs: dict[
         # With a 16-bit input, the statistics have the type of the weights or of the running statistics.
         vectors = (named[name] for name in ("weight", "bias", "running_mean") if named.get(name) is not None)
         dtype = next(vectors, named["input"]).dtype
-        return result[0], *(statistic.to(dtype) for statistic in result[1:])
+        return _laid_out(op, named, result[0]), *(statistic.to(dtype) for statistic in result[1:])
+    if op is aten.roll.default and named["dims"] and result.device.type == "cpu":
+        return result.contiguous(memory_format=suggest_memory_format(named["self"]))
+    if op is aten.log_sigmoid_forward.default and result[0].device.type == "cpu":
+        return result[0].contiguous(), result[1].contiguous()
     return result
+
+
+def _laid_out(norm: Any, named: dict[str, Any], out: Tensor) -> Tensor:
+    """Random draws fill memory in order, so the layout decides which elements a later dropout hits."""
+    if norm is aten.native_layer_norm.default:
+        return out
+    return out.contiguous(memory_format=suggest_memory_format(named["input"]))
 
 
 def without_unread(op: Any, args: dict[str, Any]) -> dict[str, Any]:

@@ -315,12 +315,12 @@ class Program(nn.Module):
 def runnable(lines, x):
     """A program of those lines that plain PyTorch can run, with its weights made."""
     model = Program([])
-    model(x.clone())
+    model(copy.deepcopy(x))
     for line in lines:
         longer = copy.deepcopy(model)
         longer.lines += (line,)
         try:
-            result = longer(x.clone())
+            result = longer(copy.deepcopy(x))
             result.backward()
         except (RuntimeError, ValueError, IndexError, ZeroDivisionError):
             continue

@@ -223,3 +223,20 @@ def test_a_normalization_takes_a_16_bit_input_under_autocast(norm):
     torch.manual_seed(0)
     model = Narrow(nn.Conv2d(8, 8, 1), norm())
     assert_same_training(model, [[torch.randn(IMAGE)]] * 2, sgd, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (0, 1, 3, 2)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: F.batch_norm(y, None, None, training=True),
+        lambda y: F.batch_norm(y.flatten(2), None, None, training=True),
+        lambda y: F.group_norm(y, 2),
+        lambda y: y.roll(1, 2),
+        F.logsigmoid,
+    ],
+)
+def test_dropout_hits_the_same_elements_after_an_op_that_chooses_its_layout(function, order):
+    model = Function(lambda x, w: F.dropout(function((x * w).permute(order))), IMAGE)
+    model, batch = moved(model, [torch.randn(IMAGE)])
+    assert_same_training(model, [batch] * 2, sgd, tolerance=1e-9)
