@@ -64,12 +64,19 @@ def _is_matmul(x: Any, weight: Any, y: Any, window: Window) -> bool:
     return unit and x.device.type == "cpu" and rows(x) and rows(y)
 
 
+def _skips_narrow_pixels(x: Any, weight: Any, window: Window) -> bool:
+    """oneDNN's channels-last weight gradient of a strided 1x1 kernel overruns a buffer if channels fill no vector."""
+    strided = {*weight.shape[2:]} == {1} and {*window.stride} != {1} and not any(window.padding)
+    return strided and x.device.type == "cpu" and weight.shape[1] < 2 * VECTOR
+
+
 def _scratch(call: Call) -> int:
     x, weight, y = _operands(call)
     if _is_matmul(x, weight, y, call["window"]):
         return 0
     copied = sum(ref.nbytes for ref in (x, y) if ref is call.out or ref.strides[1] != 1 or not ref.dense)
     copied += x.nbytes + y.nbytes if x is call.out and x.shape[1] < VECTOR else 0
+    copied += x.nbytes if weight is call.out and _skips_narrow_pixels(x, weight, call["window"]) else 0
     # Other types take torch's own kernel on the CPU, which unfolds the input.
     unfolds = x.device.type == "cpu" and x.dtype != torch.float32
     unfolded = y.numel // y.shape[1] * math.prod(weight.shape[1:]) * x.dtype.itemsize if unfolds else 0
@@ -134,6 +141,9 @@ def convolution_input_grad(x: Tensor, y: Tensor, weight: Tensor, window: Window)
 def _weight_grad(weight: Tensor, y: Tensor, x: Tensor, window: Window, add: bool = False) -> Thunks:
     if _is_matmul(x, weight, y, window):
         yield partial(_matrix(weight).addmm_, _rows(y).t(), _rows(x), beta=int(add))
+    elif _skips_narrow_pixels(x, weight, window):
+        kept = x[..., *(slice(None, None, step) for step in window.stride)]
+        yield from _weight_grad(weight, y, kept, window._replace(stride=[1] * len(window.stride)), add)
     else:
         store = weight.add_ if add else weight.copy_
         yield lambda: store(_backward(_arrange(y), _arrange(x), weight, window, 1))
