@@ -1,7 +1,8 @@
-"""A tile writes into part of a tensor, so every elementwise kernel has to respect its result's strides."""
+"""A tile writes into part of a tensor, so kernels have to respect strides that PyTorch never gives them."""
 
 import pytest
 import torch
+from compile.scripts import assert_same, train
 from torch import nn
 
 from nntorch.ops import kernel_for
@@ -46,3 +47,11 @@ def test_layer_norm_backward_on_a_tile_of_tokens():
     for thunk in kernel_for(op).bind(out, None, None, **args):
         thunk()
     torch.testing.assert_close(out, op(dy, x, [16], mean, rstd, *rest)[0][:, 4:])
+
+
+@pytest.mark.parametrize("channels", [3, 7, 12])
+def test_a_strided_pointwise_convolution_of_few_channels(channels):
+    def script(model):
+        return train(model, 3, lambda model: model(torch.randn(4, channels, 63, 64)).square().mean())
+
+    assert_same(script, lambda: nn.Conv2d(channels, 48, kernel_size=1, stride=2))
