@@ -76,7 +76,7 @@ class TrainStep:
         self.model, self.optimizer, self.loss_fn = model, optimizer, loss_fn
         self.max_grad_norm, self.accumulate = max_grad_norm, accumulate
         self.scaler = scaler
-        #: The plan that ran last.
+        #: The plan of the last call. None if that ran as plain PyTorch.
         self.plan: Plan | None = None
         #: If set, each step of the plan runs inside the context that this returns for it.
         self.observer: Observer | None = None
@@ -151,6 +151,7 @@ class TrainStep:
             raise TraceError("The batch is on the meta device, which has no data to train on. Use plan_for with it.")
         self._session.swap_weights(self.model.parameters())
         if not self._session.admits(batch, self.model.training):
+            self.plan = None
             return self._step_deferred(partial(self._backward_plain, batch))
         return self._session.attempt(partial(self._entry, batch), batch, partial(self._step_planned, batch))
 
@@ -188,7 +189,7 @@ class TrainStep:
     def _run(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
         try:
             runner.supply(entry.trace.inputs, runner.aliases.separated(entry.trace.inputs, batch.tensors))
-            runner.run(observer=self.observer)
+            runner.run(observer=self.observer, constants=entry.updates and entry.updates.constants)
             results = runner.read(entry.planned.program.outputs)
         finally:
             runner.forget()

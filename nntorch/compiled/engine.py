@@ -55,7 +55,7 @@ class Forward(Entry):
 class Engine:
     def __init__(self, model: nn.Module, budget: Budget, swap_dir: str | os.PathLike[str] | None, poison: bool) -> None:
         self.model, self.options = model, {"budget": budget, "swap_dir": swap_dir, "poison": poison}
-        #: The plan that ran last.
+        #: The plan of the last call. None if that ran as plain PyTorch.
         self.plan: Plan | None = None
         self.session: Session[Forward] = Session(budget, None if swap_dir is None else SwapFolder(swap_dir), poison)
         self.lock = threading.RLock()
@@ -89,6 +89,7 @@ class Engine:
         return self._plain(batch)
 
     def _plain(self, batch: Batch) -> Any:
+        self.plan = None
         return self.model.forward(*batch.args, **batch.kwargs)
 
     def _planned(self, batch: Batch, differentiating: bool) -> Any:

@@ -29,7 +29,7 @@ describe(
     flops=_flops,
     heavy=True,
 )
-# The opaque results are the random state, whose device tracing cannot know.
+# The opaque results are the random state, which moves to the device while a CUDA graph is captured.
 describe(f"{_PREFIX}efficient_attention", flops=_flops, heavy=True, opaque=(2, 3))
 describe(f"{_PREFIX}flash_attention", f"{_PREFIX}cudnn_attention", flops=_flops, heavy=True, opaque=(2, 3, 6, 7, 8))
 describe(

@@ -1,7 +1,8 @@
 """Run a bound plan."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -12,6 +13,7 @@ from nntorch.ops.table import Thunk
 from nntorch.program import Ref, Storage
 from nntorch.runtime.aliases import Aliases
 from nntorch.runtime.binder import Binder
+from nntorch.runtime.replay import Replay, can_replay
 from nntorch.runtime.swap import SwapFolder, stepping
 from planner import Op
 from planner.pool import Pool
@@ -41,6 +43,8 @@ class Runner:
         self._mutated = [storage for storage in self._mutated if storage.late]
         self.state = Snapshot([s.tensor for s in planned.names if s.role == "optimizer_state" and s.tensor is not None])
         self.aliases = Aliases(planned.program)
+        replays = can_replay(planned) and not binder.binds_late
+        self._replays = {segment: Replay(self._device) for segment in self._segments if replays}
 
     def supply(self, refs: Iterable[Ref], tensors: Iterable[Tensor]) -> None:
         """Give the tensors that late storages stand for in the next run."""
@@ -55,16 +59,19 @@ class Runner:
                 source = tensor.detach() if tensor.requires_grad else tensor
                 target.copy_(source.as_strided(target.shape, target.stride()))
 
-    def run(self, segment: int = 0, observer: Observer | None = None) -> None:
+    def run(self, segment: int = 0, observer: Observer | None = None, constants: Hashable = None) -> None:
+        """`constants` are the numbers that calls read as they run, if there are any."""
         if observer is None and torch.autograd._profiler_enabled():
             observer = _label
         if torch.is_autocast_enabled(self._device.type):  # The casts are in the plan already.
             with torch.autocast(self._device.type, enabled=False):
-                return self.run(segment, observer)
+                return self.run(segment, observer, constants)
         try:
             with torch.inference_mode(), self._paging:
                 if observer is not None:
                     self._run_observed(segment, observer)
+                elif segment in self._replays:
+                    self._replays[segment](partial(self._run_plain, segment), constants)
                 else:
                     self._run_plain(segment)
         finally:
