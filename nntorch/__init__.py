@@ -2,7 +2,7 @@
 
 from nntorch.checkpoint import load_checkpoint, load_weights, reset_optimizer, save_checkpoint
 from nntorch.compiled import compile
-from nntorch.errors import BudgetError, GraphError, TraceError
+from nntorch.errors import BudgetError, GraphError, RankError, TraceError
 from nntorch.fitting import largest_batch
 from nntorch.layers import Layer, Weight, register_layer
 from nntorch.network import Incremental, LayerNode, Network, recurrent, scoped
@@ -17,6 +17,7 @@ __all__ = [
     "Layer",
     "LayerNode",
     "Network",
+    "RankError",
     "TraceError",
     "TrainStep",
     "Weight",
