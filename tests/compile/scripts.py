@@ -8,10 +8,12 @@ from torch import nn
 
 import nntorch
 
+DEVICE = "cpu"
+
 
 def small_net():
     """It has buffers and random draws, which are what a second run of a forward would get wrong."""
-    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Dropout(0.3), nn.Linear(8, 3))
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Dropout(0.3), nn.Linear(8, 3)).to(DEVICE)
 
 
 class Module(nn.Module):
@@ -21,6 +23,7 @@ class Module(nn.Module):
         super().__init__()
         self.trunk, self.a, self.b = small_net()[:4], nn.Linear(8, 3), nn.Linear(8, 3)
         self.function = forward
+        self.to(DEVICE)
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
@@ -34,8 +37,12 @@ def two_heads():
     return Module(forward)
 
 
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
 def data(count=5):
-    return torch.randn(count, 6)
+    return randn(count, 6)
 
 
 def outcome(script, model, wrap):
@@ -43,12 +50,13 @@ def outcome(script, model, wrap):
     torch.manual_seed(1)
     returned = script(wrap(model))
     gradients = {name: weight.grad for name, weight in model.named_parameters()}
-    return {"returned": returned, "state": model.state_dict(), "gradients": gradients, "next draw": torch.rand(3)}
+    draws = torch.rand(3), randn(3)
+    return {"returned": returned, "state": model.state_dict(), "gradients": gradients, "next draws": draws}
 
 
 def assert_same(script, build=small_net, tolerance=2e-5, wrap=None, **options):
     torch.manual_seed(0)
-    model = build()
+    model = build().to(DEVICE)
     found = outcome(script, model, wrap or partial(nntorch.compile, poison=True, **options))
     torch.testing.assert_close(found, outcome(script, model, lambda plain: plain), rtol=tolerance, atol=tolerance)
 

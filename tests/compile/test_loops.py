@@ -8,13 +8,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from compile.scripts import Module, assert_same, data, small_net, train, two_heads
+from compile.scripts import Module, assert_same, data, randn, small_net, train, two_heads
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nntorch
 
-pytestmark = pytest.mark.usefixtures("either_size")
+pytestmark = pytest.mark.usefixtures("either_size", "either_device")
 
 
 @pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.AdamW, torch.optim.LBFGS])
@@ -22,7 +22,7 @@ def test_any_optimizer_with_clipping_and_a_scheduler(kind):
     def script(model):
         optimizer = kind(model.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-        x, y, norms = data().double(), torch.randint(3, (5,)), []
+        x, y, norms = data().double(), randn(5, 3).argmax(1), []
 
         def closure():
             optimizer.zero_grad()
@@ -67,9 +67,9 @@ def test_hooks_see_each_gradient_once_and_may_change_it():
     assert_same(script)
 
 
-def test_gradients_reach_inputs_and_what_made_them():
+def test_gradients_reach_inputs_and_what_made_them(device):
     def script(model):
-        before, leaf = nn.Linear(6, 6), data().requires_grad_()
+        before, leaf = nn.Linear(6, 6, device=device), data().requires_grad_()
         (model(before(leaf)).square().sum() + model(leaf).sum()).backward()
         return leaf.grad, before.weight.grad
 
@@ -264,7 +264,7 @@ def test_retain_graph(build):
 
 def test_separate_towers_go_backward_one_after_the_other():
     def script(model):
-        for output in model(torch.randn(5, 8)):
+        for output in model(randn(5, 8)):
             output.square().sum().backward()
 
     assert_same(script, partial(Module, lambda self, x: (self.a(x), self.b(x))))
@@ -281,7 +281,7 @@ def test_second_derivatives_are_refused_outside_the_forward_and_right_inside():
         return torch.autograd.grad(self.a(x).tanh().sum(), x, create_graph=True)[0]
 
     def loss(model):
-        return model(torch.randn(5, 8, requires_grad=True)).square().sum()
+        return model(randn(5, 8).requires_grad_()).square().sum()
 
     assert_same(partial(train, loss=loss), partial(Module, forces))
 
@@ -333,9 +333,9 @@ def test_buffers_are_updated_without_gradients():
     assert_same(script)
 
 
-def test_bfloat16_autocast():
+def test_bfloat16_autocast(device):
     def loss(model):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16):
             output = model(data())
         assert output.dtype == torch.bfloat16
         return output.float().square().mean()
@@ -343,15 +343,15 @@ def test_bfloat16_autocast():
     assert_same(lambda model: train(model, 2, loss) + train(model, 1))
 
 
-def scaled_steps(model, planned):
+def scaled_steps(model, planned, device):
     """The first scales overflow float16, so those updates are skipped."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=1 / 64)
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**24, backoff_factor=1 / 64)
     step = nntorch.TrainStep(model, optimizer, F.mse_loss, scaler=scaler, max_grad_norm=0.5, poison=True)
     before, skipped = model[0].weight.clone(), []
     for _ in range(4):
-        x, y = data(), torch.randn(5, 3)
-        with torch.autocast("cpu", torch.float16):
+        x, y = data(), randn(5, 3)
+        with torch.autocast(device, torch.float16):
             loss = step(x, y) if planned else F.mse_loss(model(x), y)
         if not planned:
             scaler.scale(loss).backward()
@@ -365,15 +365,16 @@ def scaled_steps(model, planned):
     return skipped, scaler.get_scale()
 
 
-def test_float16_overflow_skips_the_whole_update():
-    assert_same(partial(scaled_steps, planned=False))
+def test_float16_overflow_skips_the_whole_update(device):
+    assert_same(partial(scaled_steps, planned=False, device=device))
 
 
-def test_float16_overflow_skips_the_whole_update_of_a_train_step():
+def test_float16_overflow_skips_the_whole_update_of_a_train_step(device):
     planned = iter([True, False])
-    assert_same(lambda model: scaled_steps(model, next(planned)), wrap=lambda model: model)
+    assert_same(lambda model: scaled_steps(model, next(planned), device), wrap=lambda model: model)
 
 
+@pytest.mark.parametrize("device", ["cpu"])
 def test_weights_in_a_swap_file(tmp_path):
     def build():
         return nn.Sequential(nn.Linear(6, 300), nn.Tanh(), nn.Linear(300, 300))
@@ -414,7 +415,7 @@ def test_a_checkpoint_around_the_model(reentrant):
 
 def test_a_cell_called_once_for_each_time_step():
     def script(model):
-        hidden = torch.zeros(5, 4)
+        hidden = randn(5, 4)
         for _ in range(6):
             hidden = model(data(), hidden)
         hidden.sum().backward()

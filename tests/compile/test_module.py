@@ -10,11 +10,14 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from compile.scripts import Module, assert_same, data, small_net, train
+from compile.scripts import Module, assert_same, data, randn, small_net, train
+from reference import moved
 from torch import nn
 
 import nntorch
 from benchmarks import workloads
+
+pytestmark = pytest.mark.usefixtures("either_device")
 
 
 def gpt2():
@@ -93,13 +96,13 @@ def test_a_compiled_model_inside_another_plan():
     assert_same(train, wrap=lambda plain: nntorch.compile(nn.Sequential(nntorch.compile(plain)), poison=True))
     assert_same(train, wrap=lambda plain: nntorch.compile(nntorch.compile(plain), poison=True))
     model = nntorch.compile(small_net())
-    nntorch.TrainStep(model, torch.optim.SGD(model.parameters()), F.mse_loss)(data(), torch.zeros(5, 3))
+    nntorch.TrainStep(model, torch.optim.SGD(model.parameters()), F.mse_loss)(data(), randn(5, 3))
     assert model.plan is None
 
 
-def test_transformers_outputs_generation_and_saving(tmp_path):
+def test_transformers_outputs_generation_and_saving(tmp_path, device):
     def script(model):
-        tokens = torch.randint(50, (2, 6))
+        tokens = torch.randint(50, (2, 6), device=device)
         assert "labels" in inspect.signature(type(model).forward).parameters
         output = model(input_ids=tokens, labels=tokens)
         output.loss.backward()
@@ -150,7 +153,7 @@ def test_changes_between_steps_are_noticed():
         model[2] = nn.Tanh()
         model[0].register_forward_hook(lambda module, args, output: output * 2)
         losses += train(model, 1)
-        model[4].weight.data = torch.randn(3, 8)
+        model[4].weight.data = randn(3, 8)
         return losses + train(model, 1)
 
     assert_same(script)
@@ -181,10 +184,9 @@ def test_a_weight_larger_than_memory_is_planned_on_the_meta_device():
 
 @pytest.mark.parametrize("budget", [None, "min"])
 @pytest.mark.parametrize("name", workloads.SMALL)
-def test_small_workloads(name, budget):
+def test_small_workloads(name, budget, device):
     """In float64, since at these batch sizes batch norm magnifies float32's rounding past any useful tolerance."""
-    model, batch = workloads.build(name)
-    batch = [tensor.double() if tensor.is_floating_point() else tensor for tensor in batch]
+    model, batch = moved(*workloads.build(name), device)
     optimizer = partial(torch.optim.SGD, lr=1e-4, momentum=0.9)
 
     def script(model):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from compile.scripts import Module, assert_same, data, small_net, train
+from compile.scripts import Module, assert_same, data, randn, small_net, train
 from compile.test_values import compare, loss_of
 from torch import nn
 
@@ -15,6 +15,8 @@ from nntorch.runtime.admission import Admission
 from nntorch.runtime.runner import Runner
 from planner.pool import Pool
 
+pytestmark = pytest.mark.usefixtures("either_device")
+
 
 def over_positions(self, x):
     return loss_of(self, x.flatten(0, 1))
@@ -23,7 +25,7 @@ def over_positions(self, x):
 @pytest.mark.parametrize("interface", ["TrainStep", "compile"])
 def test_lengths_that_change_at_every_step(interface):
     lengths = [2, 3, 4, 5, 2, 6, 3, *[4] * 17, 2]
-    compare(interface, over_positions, lambda model, step: [step(torch.randn(3, n, 6)) for n in lengths])
+    compare(interface, over_positions, lambda model, step: [step(randn(3, n, 6)) for n in lengths])
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adagrad])
@@ -32,7 +34,7 @@ def test_planned_and_plain_steps_share_optimizer_state_accumulation_and_clipping
         optimizer = kind(model.parameters(), lr=0.01)
         step = nntorch.TrainStep(model, optimizer, max_grad_norm=0.1, accumulate=2)
         for number, length in enumerate([2, 3, 4, 2, 2, 5, 6, 7], 1):
-            x = torch.randn(3, length, 6, dtype=torch.float64)
+            x = randn(3, length, 6).double()
             if planned:
                 step(x)
                 continue
@@ -73,7 +75,7 @@ def test_with_a_budget_every_shape_is_planned_and_old_plans_go(monkeypatch):
     monkeypatch.setattr(session, "_MAX_PLANS", 3)
     model, kept = nntorch.compile(Module(over_positions), budget="1GiB"), []
     for length in range(2, 10):
-        kept += train(model, 1, partial(lambda length, model: model(torch.randn(3, length, 6)), length))
+        kept += train(model, 1, partial(lambda length, model: model(randn(3, length, 6)), length))
         assert model.plan.tensors["input0"].shape == (3, length, 6)
     assert (count(Pool), count(Runner)) == (1, 1)
     assert count(nntorch.compiled.engine.Forward) <= 3

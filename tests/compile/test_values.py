@@ -73,11 +73,13 @@ def checked(self, x):
     return loss
 
 
+@pytest.mark.usefixtures("either_device")
 def test_checks_that_pass_need_one_plan(interface, traces):
     compare(interface, checked)
     assert len(traces) == 1
 
 
+@pytest.mark.usefixtures("either_device")
 def test_a_check_that_fails_raises_the_users_error_and_changes_no_weight(interface):
     def script(model, step):
         step(data())
@@ -107,6 +109,7 @@ def test_messages_show_each_steps_values(interface, traces, capsys, caplog):
     assert len(traces) == 1
 
 
+@pytest.mark.usefixtures("either_device")
 def test_values_are_stored_and_returned(interface, traces):
     def forward(self, x):
         loss = loss_of(self, x)
@@ -163,19 +166,21 @@ def test_a_float_in_a_buffer_is_checked_at_every_step(interface):
     compare(interface, lambda self, x: loss_of(self, x) * self.gain.item() * float(self.gain), script)
 
 
-def test_a_branch_that_flips_takes_another_plan_with_nothing_done_twice(interface, traces):
+@pytest.mark.usefixtures("either_device")
+def test_a_branch_that_flips_takes_another_plan_with_nothing_done_twice(interface, traces, device):
     def forward(self, x, mask):
         hidden = self.trunk(x)
         return (self.a(hidden) if (hidden.abs().sum() * mask).all() else self.b(hidden) * mask).square().mean()
 
     def script(model, step):
-        return [step(data(), torch.tensor([1.0, 1.0, last])) for last in (1, 0, 1, 0, 0)]
+        return [step(data(), torch.tensor([1.0, 1.0, last], device=device)) for last in (1, 0, 1, 0, 0)]
 
     compare(interface, forward, script)
     assert len(traces) == 2
 
 
-def test_sizes_that_depend_on_values(interface):
+@pytest.mark.usefixtures("either_device")
+def test_sizes_that_depend_on_values(interface, device):
     def forward(self, x, labels):
         kept = labels >= 0
         logits = self.a(self.trunk(x))[kept]
@@ -183,7 +188,8 @@ def test_sizes_that_depend_on_values(interface):
         return F.cross_entropy(logits.view(count, -1)[:count], labels[kept], reduction="sum") / len(labels.unique())
 
     def script(model, step):
-        return [step(data(), torch.tensor(y)) for y in ([0, 1, -1, 2, 2], [-1, 1, 0, 0, 2], [-1, -1, 0, 0, 1])]
+        labels = torch.tensor([[0, 1, -1, 2, 2], [-1, 1, 0, 0, 2], [-1, -1, 0, 0, 1]], device=device)
+        return [step(data(), y) for y in labels]
 
     compare(interface, forward, script)
 
