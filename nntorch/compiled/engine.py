@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -38,6 +38,8 @@ class Variant:
     cloned: dict[int, Ref]
     #: What its backward reads, recomputation included.
     rereads: frozenset[Storage]
+    #: The positions of the inputs among those.
+    reread_inputs: list[int]
     #: What a forward holds besides its arena.
     nbytes: int
 
@@ -94,17 +96,13 @@ class Engine:
 
     def _planned(self, batch: Batch, differentiating: bool) -> Any:
         key = batch.signature, differentiating, 0 if differentiating and self.model.training else self._gradient_bytes
-        trace = partial(trace_forward, self.model, batch, frugal=self.session.budget is not None)
-
-        def find(wrong: Collection[Forward]) -> Forward:
-            if not torch.is_inference_mode_enabled():
-                return self.session.entry(key, trace, self._new_entry, wrong)
+        trace = partial(trace_forward, self.model, batch, self.session.budget is not None)
+        find = partial(self.session.entry, key, trace, self._new_entry)
+        if torch.is_inference_mode_enabled():
             # Inference mode hides how torch's ops are made of simpler ones, so it shares the plan of no_grad.
-            with torch.inference_mode(False), torch.no_grad():
-                return find(wrong)
-
+            find = partial(_under_no_grad, find)
         with self.lock:
-            return self.session.attempt(find, batch, lambda entry: self._run(entry, batch))
+            return self.session.attempt(find, batch, partial(self._run, batch.tensors))
 
     def _new_entry(self, trace: ForwardTrace) -> Forward:
         variant = self._variant(trace, self.expected(trace))
@@ -114,11 +112,10 @@ class Engine:
         """The outputs that are likely to get a gradient. A wrong guess costs one more forward."""
         if not trace.seeds:
             return 0
-        used = self._used.get((self.model.training, *trace.differentiable))
+        used = self._used.get((self.model.training, *trace.differentiable)) if self._used else None
         if used is None:
-            scalars = sum(1 << position for position, seed in enumerate(trace.seeds) if not seed.ndim)
-            used = (scalars or 1) if self.model.training else 0
-        return used & ~sum(trace.failures)
+            used = (trace.scalars or 1) if self.model.training else 0
+        return used & ~sum(trace.failures) if trace.failures else used
 
     def remember(self, trace: ForwardTrace, training: bool, used: int) -> None:
         self._used[training, *trace.differentiable] = used
@@ -141,7 +138,8 @@ class Engine:
         rereads = frozenset(storage for storage, name in planned.names.items() if storage.external and name in names)
         rereads |= {ref.storage for ref in made.cloned.values()}
         nbytes = sum(s.nbytes for s in (*(ref.storage for ref in (*trace.inputs, *made.results)), *trace.mutated))
-        return Variant(used, planned, made.results, made.handovers, made.cloned, rereads, nbytes)
+        again = [position for position, ref in enumerate(trace.inputs) if ref.storage in rereads]
+        return Variant(used, planned, made.results, made.handovers, made.cloned, rereads, again, nbytes)
 
     def bind(self, entry: Forward, used: int) -> tuple[Variant, Runner, Lease | None]:
         if used not in entry.variants:
@@ -157,10 +155,16 @@ class Engine:
         lease = Lease(variant.nbytes) if used else None
         return variant, self.session.runner(entry, lease), lease
 
-    def _run(self, entry: Forward, batch: Batch) -> Any:
-        trace, inputs = entry.trace, batch.tensors
-        computed = Invocation(self, entry, inputs).start()
+    def _run(self, inputs: Sequence[Tensor], entry: Forward) -> Any:
+        trace = entry.trace
+        tensors = Invocation(self, entry, inputs).start()
         trace.guard.commit()
-        outputs = iter(computed)
-        tensors = [next(outputs) if p is None else inputs[p] if isinstance(p, int) else p for p in trace.passed]
+        if trace.passes:
+            outputs = iter(tensors)
+            tensors = [next(outputs) if p is None else inputs[p] if isinstance(p, int) else p for p in trace.passed]
         return trace.results.fill(tensors)
+
+
+def _under_no_grad(find: Callable[[Collection[Forward]], Forward], wrong: Collection[Forward]) -> Forward:
+    with torch.inference_mode(False), torch.no_grad():
+        return find(wrong)

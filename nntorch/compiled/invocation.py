@@ -30,10 +30,11 @@ class Invocation:
     """
 
     def __init__(self, engine: "Engine", entry: "Forward", inputs: Sequence[Tensor]) -> None:
-        self.engine, self.entry, self.trace, self.inputs = engine, entry, entry.trace, inputs
+        trace = entry.trace
+        self.engine, self.entry, self.trace, self.inputs = engine, entry, trace, inputs
         self._training = engine.model.training
         self._waiting: tuple[Variant, Runner, Lease | None] | None = None
-        self._before = Rewind(self.trace, inputs) if self.trace.seeds else None
+        self._before = Rewind(trace, inputs) if trace.seeds and (trace.generators or trace.mutated) else None
         self._versions: list[int] = []
         #: What others have written in place since the forward.
         self._changed: list[Ref] = []
@@ -48,10 +49,14 @@ class Invocation:
     def start(self) -> Sequence[Tensor]:
         if not self.trace.seeds:
             return self.forward(0)
-        owners = [self.inputs[owner] if isinstance(owner, int) else owner for owner in self.trace.owners]
+        if not torch.is_grad_enabled():  # The forward turns it on itself.
+            with torch.enable_grad():
+                return self.start()
+        owners = self.trace.owners
+        if not self.trace.only_weights:
+            owners = [self.inputs[owner] if isinstance(owner, int) else owner for owner in owners]
         # If no backward could be traced there is no owner, but the node must be there to say why.
-        with torch.enable_grad():
-            results = _Node.apply(self, *owners or [torch.empty(0, requires_grad=True)])
+        results = _apply_node(self, *owners or [torch.empty(0, requires_grad=True)])
         for position, others in self.trace.derived.items():
             self._watched.append((others, autograd.watcher(results[self.trace.differentiable[position]])))
         return results
@@ -67,16 +72,21 @@ class Invocation:
         self._waiting = bound if used else None
         return results
 
-    def backward(self, incoming: Sequence[Tensor | None], nodes: Sequence[Any]) -> list[Tensor | None]:
-        seeds = [incoming[position] for position in self.trace.differentiable]
-        used = sum(1 << position for position, seed in enumerate(seeds) if seed is not None)
+    def backward(self, incoming: Sequence[Tensor | None], node: Any) -> list[Tensor | None]:
+        used, seeds = 0, {}
+        for position, output in enumerate(self.trace.differentiable):
+            if (seed := incoming[output]) is not None:
+                used |= 1 << position
+                ref = self.trace.seeds[position]
+                laid_out = seed.stride() == ref.strides and not (seed.is_conj() or seed.is_neg())
+                seeds[ref] = seed if laid_out else _empty(ref).copy_(seed)
         self._refuse_impossible(used)
         if not used:
-            return [None] * len(nodes)
+            return [None] * len(node.next_functions)
         self._notice_changes()
         if self._waiting is None or self._waiting[0].used != used:
             self._forward_again(used)
-        gradients = self._backward(seeds, nodes)
+        gradients = self._backward(seeds, node)
         # As in autograd, outputs that share no part of the graph with these can still go backward.
         for overlap in () if autograd.keeps_graph() else self.trace.overlaps:
             self._spent |= overlap if overlap & used else 0
@@ -91,7 +101,7 @@ class Invocation:
             return runner.read(read)
         finally:
             runner.forget()
-            if self.trace.seeds:
+            if self.trace.seeds and (self.trace.mutated or not self._versions):
                 self._versions = autograd.versions([*self.trace.tensors, *self.inputs])
 
     def _refuse_impossible(self, used: int) -> None:
@@ -100,7 +110,7 @@ class Invocation:
                 "A plan has no second derivatives, which create_graph=True asks for. Compute that term with the model "
                 "that was given to nntorch.compile, which shares the weights, or take the gradient inside the forward."
             )
-        if any(used & others and is_watched() for others, is_watched in self._watched):
+        if self._watched and any(used & others and is_watched() for others, is_watched in self._watched):
             raise TraceError(
                 "An output has a hook or retain_grad, but the loss uses another output that is computed from it, and "
                 "that part of its gradient stays inside the plan. Register the hook inside the forward, or use the "
@@ -113,30 +123,26 @@ class Invocation:
                 raise kind(message)
 
     def _forward_again(self, used: int) -> None:
-        assert self._before is not None
         self._waiting = None
         self.engine.remember(self.trace, self._training, used)
         self._require_unchanged({ref.storage for ref in self._changed} - self.trace.mutated)
         now = Rewind(self.trace, self.inputs)
-        self._before.restore()
+        (self._before or now).restore()
         try:
             self.forward(used)
         finally:
             now.restore()
 
-    def _backward(self, seeds: Sequence[Tensor | None], nodes: Sequence[Any]) -> list[Tensor | None]:
+    def _backward(self, supplied: dict[Ref, Tensor], node: Any) -> list[Tensor | None]:
         assert self._waiting is not None
         (variant, runner, lease), self._waiting = self._waiting, None
         self._require_unchanged(variant.rereads)
-        supplied = {r: t for r, t in zip(self.trace.inputs, self.inputs, strict=True) if r.storage in variant.rereads}
-        for ref, seed in zip(self.trace.seeds, seeds, strict=True):
-            if seed is not None:
-                laid_out = seed.stride() == ref.strides and not (seed.is_conj() or seed.is_neg())
-                supplied[ref] = seed if laid_out else _empty(ref).copy_(seed)
+        for position in variant.reread_inputs:
+            supplied[self.trace.inputs[position]] = self.inputs[position]
 
-        leases = self.engine.session.pools.leases
-        others_follow = len(leases) > 1
-        gradients: list[Tensor | None] = [None] * len(nodes)
+        others_follow = len(self.engine.session.pools.leases) > 1
+        nodes = node.next_functions if variant.handovers else ()
+        gradients: list[Tensor | None] = [None] * len(self.trace.owners)
         assigned = []
         for handover in variant.handovers:
             owner, ref = self.trace.owners[handover.owner], handover.ref
@@ -151,7 +157,7 @@ class Invocation:
             else:
                 supplied[ref], handover.adds = owner.grad, True
         clones = self._run(runner, BACKWARD, supplied, supplied.values(), list(variant.cloned.values()))
-        for position, clone in zip(variant.cloned, clones, strict=True):
+        for position, clone in zip(variant.cloned, clones, strict=False):
             gradients[position] = clone
         for weight, gradient in assigned:
             weight.grad = gradient
@@ -203,7 +209,10 @@ class _Node(torch.autograd.Function):
         if (call := ctx.call) is None:
             raise RuntimeError(_FREED)
         with call.engine.lock:
-            gradients = call.backward(incoming, ctx.next_functions)
+            gradients = call.backward(incoming, ctx)
         if call.finished:  # The user may keep the loss, and with it this node, for good.
             ctx.call = None
         return None, *gradients
+
+
+_apply_node = autograd.applier(_Node)

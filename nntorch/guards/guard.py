@@ -8,6 +8,9 @@ from nntorch.guards.facts import Fact
 from nntorch.guards.logs import Log
 from nntorch.guards.values import is_frozen
 
+#: A dict that is written to more often than once in so many steps is checked key by key.
+_CALM_STEPS = 64
+
 
 class Guard:
     def __init__(
@@ -18,6 +21,8 @@ class Guard:
         # A cache that was handed over may be written later, so it cannot be handed over again after a reset.
         self._single_use = not all(is_frozen(value) for _, value in writes)
         self._spent = False
+        self._restless: set[int] = set()
+        self._calm = 0
         self._bulk = self._compile()
 
     def holds(self) -> bool:
@@ -27,10 +32,13 @@ class Guard:
             return False
         self._broken = None
         if self._bulk.unmoved():
+            self._calm += 1
             return True
         self._broken = next((fact for fact in self._facts if not fact.holds()), None)
         if self._broken is None:
-            self._bulk = self._compile()
+            if self._calm < _CALM_STEPS:
+                self._restless |= self._bulk.written()
+            self._bulk, self._calm = self._compile(), 0
         return self._broken is None
 
     def changed(self) -> str:
@@ -51,7 +59,7 @@ class Guard:
             self._spent, self._writes = True, ()
 
     def _compile(self) -> Bulk:
-        bulk = Bulk()
+        bulk = Bulk(self._restless)
         for fact in self._facts:
             fact.add_to(bulk)
         bulk.seal()

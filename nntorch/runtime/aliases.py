@@ -21,7 +21,9 @@ class Aliases:
 
     def separated(self, refs: Sequence[Ref], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """The inputs, with a copy in place of any that an early update would change under the backward."""
-        for ref, tensor in zip(refs, tensors, strict=True):
+        if not (self._written or self._own_changed):
+            return tensors
+        for ref, tensor in zip(refs, tensors, strict=True) if self._written else ():
             written = ref.storage in self._written and tensor.numel()
             if written and (_address(tensor) in self._own or sum(_overlap(tensor, other) for other in tensors) > 1):
                 raise _refusal("an input in place that shares memory with another input, a weight or a buffer")

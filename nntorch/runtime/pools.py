@@ -15,7 +15,7 @@ from planner.pool import Pool
 _IDLE_CALLS = 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Lease:
     """Keeps a pool from other runs until nothing refers to the lease any more."""
 
@@ -33,10 +33,23 @@ class Pools:
         self._calls = 0
         #: Whether a forward has ever needed a pool while another was waiting.
         self.several = False
-        self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        #: A lease takes itself out when it ends. A WeakSet would do the same, at five times the cost.
+        self.leases: set[weakref.ref[Lease]] = set()
+        self._last: tuple[Plan, Pool] | None = None
 
     def take(self, plan: Plan, device: torch.device, lease: Lease | None) -> Pool:
         self._calls += 1
+        if self.leases or self._last is None or self._last[0] is not plan or len(self._taken) > 1:
+            self._last = None
+            self._last = plan, self._choose(plan, device)
+        pool = self._last[1]
+        self._taken[pool] = self._calls
+        if lease is not None:
+            lease.pool = pool
+            self.leases.add(weakref.ref(lease, self.leases.discard))
+        return pool
+
+    def _choose(self, plan: Plan, device: torch.device) -> Pool:
         self.several |= bool(self.leases)
         free = self._free()
         pool = next((pool for pool in free if pool.device == device and pool.nbytes >= plan.arena_bytes), None)
@@ -56,17 +69,16 @@ class Pools:
                 torch.cuda.empty_cache()
             with torch.inference_mode():
                 pool = Pool(plan.arena_bytes, device)
-        self._taken[pool] = self._calls
-        if lease is not None:
-            lease.pool = pool
-            self.leases.add(lease)
         return pool
 
     def drop_free(self) -> None:
         self._drop(self._free())
 
+    def _waiting(self) -> list[Lease]:
+        return [lease for held in list(self.leases) if (lease := held())]
+
     def _free(self) -> list[Pool]:
-        busy = [lease.pool for lease in self.leases] if self.leases else ()
+        busy = [lease.pool for lease in self._waiting()]
         return [pool for pool in self._taken if pool not in busy]
 
     def _is_idle(self, pool: Pool) -> bool:
@@ -74,7 +86,7 @@ class Pools:
 
     def _room(self, plan: Plan) -> int:
         """The bytes that the budget leaves for pools that are free."""
-        waiting = sum(lease.nbytes + lease.pool.nbytes for lease in self.leases if lease.pool)
+        waiting = sum(lease.nbytes + lease.pool.nbytes for lease in self._waiting() if lease.pool)
         return (plan.budget or 0) - (plan.peak_bytes - plan.arena_bytes) - waiting
 
     def _require_room(self, plan: Plan) -> None:
@@ -91,5 +103,6 @@ class Pools:
     def _drop(self, pools: list[Pool]) -> None:
         for pool in pools:
             del self._taken[pool]
+            self._last = None
             if forget := self._forget():
                 forget(pool)

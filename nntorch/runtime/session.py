@@ -88,6 +88,8 @@ class Session(Generic[E]):
         self.budget, self.swap, self._poison = budget, swap, poison
         self.pools = Pools(self._forget_pool)
         self._entries: dict[Hashable, list[E]] = {}
+        #: The last item of `_entries`, which are in order of use.
+        self._latest: tuple[Hashable, list[E]] | None = None
         self._admissions: defaultdict[Hashable, Admission] = defaultdict(Admission)
         self._traces, self._retraces, self._retraced = 0, 0, False
 
@@ -100,7 +102,10 @@ class Session(Generic[E]):
 
     def entry(self, key: Hashable, trace: Callable[[], T], plan: Callable[[T], E], wrong: Collection[E] = ()) -> E:
         """A valid entry other than those in `wrong`, made if there is none."""
-        variants = self._entries[key] = self._entries.pop(key, [])
+        if self._latest is None or self._latest[0] != key:
+            self._entries[key] = self._entries.pop(key, [])
+            self._latest = key, self._entries[key]
+        variants = self._latest[1]
         for entry in reversed(variants) if len(wrong) < _MAX_BRANCHES else ():
             if entry not in wrong and entry.is_valid():
                 return entry
@@ -203,6 +208,7 @@ class Session(Generic[E]):
                 break
             next(variants for variants in self._entries.values() if variants).pop(0).unbind()
         self._entries = {key: variants for key, variants in self._entries.items() if variants}
+        self._latest = None
 
     def _calls_to_keep(self, kept: Collection[E]) -> float:
         if self.budget is None:

@@ -1,6 +1,8 @@
 """Real tensors for refs."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -40,25 +42,37 @@ def late_thunk(call: Call, fixed: Mapping[Ref, Any], late: Mapping[Storage, Tens
     def is_late(value: object) -> bool:
         return any(ref not in fixed for ref in refs_in(value))
 
-    def resolve(ref: Ref) -> Any:
-        if ref in fixed:
-            return fixed[ref]
-        tensor = late[ref.storage]
-        return tensor if ref in whole and _is(tensor, ref) else window(tensor, ref, own_start(tensor))
+    def finder(value: Any) -> Callable[[], Any]:
+        if not is_late(value):
+            return repeat(map_refs(value, fixed.get)).__next__
+        if isinstance(value, Ref):
+            return _late_tensor(value, late)
+        items = list(map(finder, value))
+        return lambda: list(map(operator.call, items))
 
-    whole = {ref for ref in call.inputs + call.results if ref.whole and not (ref.conj or ref.neg)}
     # The late ones have a place in it too, since some kernels pass their arguments on in order.
     ready = {name: map_refs(value, fixed.get) for name, value in call.args.items()}
-    waiting = [(name, value) for name, value in call.args.items() if is_late(value)]
+    waiting = [(name, finder(value)) for name, value in call.args.items() if is_late(value)]
+    outs, bind_kernel = list(map(finder, call.outs)), call.kernel.bind
 
     def run() -> None:
-        args = ready | {name: map_refs(value, resolve) for name, value in waiting}
-        for thunk in call.kernel.bind(*[ref and resolve(ref) for ref in call.outs], **args):
+        args = ready.copy()
+        for name, find in waiting:
+            args[name] = find()
+        for thunk in bind_kernel(*map(operator.call, outs), **args):
             thunk()
 
     return run
 
 
-def _is(tensor: Tensor, ref: Ref) -> bool:
-    plain = not (tensor.requires_grad or tensor.is_complex() or tensor.is_neg())
-    return plain and (tensor.stride(), tensor.shape, tensor.dtype) == (ref.strides, ref.shape, ref.dtype)
+def _late_tensor(ref: Ref, late: Mapping[Storage, Tensor]) -> Callable[[], Tensor]:
+    storage, shape, strides, offset, dtype, conj, neg = ref
+    simple = not (conj or neg or dtype.is_complex)
+
+    def find() -> Tensor:
+        tensor = late[storage]
+        if simple and tensor.dtype is dtype and not (tensor.requires_grad or tensor.is_neg()):
+            return tensor.as_strided(shape, strides, tensor.storage_offset() + offset if offset else None)
+        return window(tensor, ref, own_start(tensor))
+
+    return find

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _version = attrgetter("_version")
+#: `torch.inference_mode()`, at a third of the cost.
+inference_mode = partial(torch._C._InferenceMode, True)
 
 
 def has_hooks(weight: Tensor) -> bool:
@@ -58,6 +61,11 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(_version, tensors))
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python around it, which only serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def current_node() -> Any:

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +17,11 @@ from nntorch.guards.values import resolved
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 #: How many objects deep a tensor is looked for. A cache of keys and values for two stacks of layers takes three.
 _MAX_DEPTH = 3
+_NO_KINDS: frozenset[type] = frozenset()
+_shape, _kind = attrgetter("shape"), attrgetter("dtype", "device", "requires_grad")
+
+#: The shape of each tensor of a batch.
+Sizes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class Shape:
     leaves: tuple["_Slot | _Value | _Record", ...]
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
-        if len(self.leaves) == 1 and isinstance(self.leaves[0], _Slot) and self.spec.is_leaf():
+        if len(self.leaves) == 1 and type(self.leaves[0]) is _Slot and self.spec.num_nodes == 1:
             return tensors[0]
 
         def filled(leaf: _Slot | _Value | _Record) -> Any:
@@ -120,14 +127,16 @@ class Batch:
         self.args, self.kwargs = args, kwargs
         nesting: Shape | None = None
         self.tensors: Sequence[Tensor] = args
-        # Distinct positional tensors are the common case, and tiny models cannot afford to take them apart.
-        if kwargs or len({id(arg) for arg in args if isinstance(arg, Tensor)}) != len(args):
-            self.tensors, nesting = take_apart((args, kwargs))
-        metadata = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_conj()) for t in self.tensors]
-        self.signature = (nesting, *metadata)
-        self.sizes = tuple(each[0] for each in metadata)
         #: The types of the arguments that are neither tensors, plain values nor plain containers.
-        self.kinds = nesting.kinds() if nesting else frozenset()
+        self.kinds = _NO_KINDS
+        # Distinct positional tensors are the common case, and tiny models cannot afford to take them apart.
+        if kwargs or not all(map(isinstance, args, repeat(Tensor))) or len(set(map(id, args))) < len(args):
+            self.tensors, nesting = take_apart((args, kwargs))
+            self.kinds = nesting.kinds()
+        self.sizes: Sizes = tuple(map(_shape, self.tensors))
+        #: The rest of the signature.
+        self.form = nesting, *map(_kind, self.tensors), *map(Tensor.is_conj, self.tensors)
+        self.signature = self.sizes, self.form, *map(Tensor.stride, self.tensors)
 
     @property
     def shape(self) -> Shape:

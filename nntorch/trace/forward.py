@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,6 +34,19 @@ class ForwardTrace(Trace):
     derived: dict[int, int] = field(default_factory=dict)
     #: Why the backward of an output cannot be traced, by its bit. That matters only if a gradient comes.
     failures: dict[int, tuple[type[Exception], str]] = field(default_factory=dict)
+
+    @cached_property
+    def only_weights(self) -> bool:
+        """Whether no input gets a gradient."""
+        return all(isinstance(owner, Tensor) for owner in self.owners)
+
+    @cached_property
+    def scalars(self) -> int:
+        return sum(1 << position for position, seed in enumerate(self.seeds) if not seed.ndim)
+
+    @cached_property
+    def passes(self) -> bool:
+        return any(source is not None for source in self.passed)
 
 
 def trace_forward(model: nn.Module, batch: Batch, frugal: bool) -> ForwardTrace:

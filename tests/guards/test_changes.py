@@ -285,3 +285,17 @@ def test_user_line_looks_past_torch():
     layer.forward = functools.partial(user_line)
     lines += [layer(), f"{__file__}:{sys._getframe().f_lineno}"]
     assert lines[0] == lines[1]
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_write_is_seen_from_a_hot_loop_and_among_writes_that_do_not_matter(busy):
+    """The interpreter stores attributes in another way once a line has run often."""
+    model = Scripted(lambda self, hidden: hidden * self.config.scale, config=Config())
+    guard, other = guard_of(model), Config()
+    vars(other)
+    for step in range(200):
+        model_changes = step == 199
+        (model.config if model_changes else other).scale = 3.0
+        if busy:
+            model.config.step = step
+        assert guard.holds() != model_changes
