@@ -2,18 +2,22 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nntorch.budget import Budget, parse_budget, plan_program
-from nntorch.errors import TraceError
-from nntorch.program import Ref
+from nntorch.distributed.calls import readiness, with_mean_totals, with_means
+from nntorch.distributed.replicas import Replicas
+from nntorch.errors import BudgetError, TraceError
+from nntorch.program import Program, Ref
 from nntorch.rewrites import rewrite
 from nntorch.runtime.process import DeferredInterrupt
 from nntorch.runtime.runner import Observer, Runner
@@ -34,6 +38,8 @@ class _Step(Entry):
     #: The updates inside the plan. Without them, each gradient is summed into a total.
     updates: Updates | None = None
     totals: list[Ref] = field(default_factory=list)
+    #: The positions, in the process group's layout, of the weights whose gradients the plan averages as it runs.
+    averaged: frozenset[int] = frozenset()
 
 
 class TrainStep:
@@ -53,6 +59,7 @@ class TrainStep:
         max_grad_norm: clip the joint norm of the gradients, as `clip_grad_norm_` does.
         accumulate: update on every n-th call, with the mean gradient.
         scaler: scales the loss for float16, and skips an update whose gradients overflowed.
+        process_group: average the gradients over these ranks, all of which start from the weights of the first.
         poison: overwrite dead memory with NaN, which makes a fault in a plan or a kernel show.
     """
 
@@ -67,12 +74,18 @@ class TrainStep:
         max_grad_norm: float | None = None,
         accumulate: int = 1,
         scaler: torch.amp.GradScaler | None = None,
+        process_group: "dist.ProcessGroup | None" = None,
         poison: bool = False,
     ) -> None:
         if not isinstance(accumulate, int) or accumulate < 1:
             raise ValueError(f"accumulate is {accumulate!r}, but it must be a whole number of calls, at least 1.")
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise ValueError(f"max_grad_norm is {max_grad_norm!r}, but it must be at least 0, or None.")
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                "The model is a DistributedDataParallel, whose hooks a plan never runs, so no gradient would be "
+                "averaged. Pass model.module, and the group as process_group."
+            )
         self.model, self.optimizer, self.loss_fn = model, optimizer, loss_fn
         self.max_grad_norm, self.accumulate = max_grad_norm, accumulate
         self.scaler = scaler
@@ -84,21 +97,24 @@ class TrainStep:
         self._session: Session[_Step] = Session(parse_budget(budget), swap, poison)
         self._lock = threading.Lock()
         self._accumulated = 0
+        self._replicas = None if process_group is None else Replicas(process_group, model, optimizer)
 
     @property
     def budget(self) -> Budget:
         return self._session.budget
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batch = Batch(args, kwargs)
-        # A model that scales its loss may have to run a step again.
-        repeat = getattr(type(self.model), "repeat_on_overflow", None)
         with self._lock:
-            return repeat(self.model, lambda: self._step(batch)) if repeat else self._step(batch)
+            if self._replicas is None:
+                return self._call(args, kwargs)
+            with DeferredInterrupt():
+                return self._call_together(self._replicas, args, kwargs)
 
     def plan_for(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a batch, without running it or allocating its arena. Tensors may be on the meta device."""
         with self._lock:
+            if self._replicas:
+                self._replicas.choose_layout(self._weights())
             return self._entry(Batch(args, kwargs)).planned.plan
 
     def release(self) -> None:
@@ -109,48 +125,109 @@ class TrainStep:
     def _weights(self) -> list[Tensor]:
         return list({id(w): w for group in self.optimizer.param_groups for w in group["params"]}.values())
 
+    @property
+    def _updating(self) -> bool:
+        return self._accumulated + 1 == self.accumulate
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        batch = Batch(args, kwargs)
+        # A model that scales its loss may have to run a step again.
+        repeat = getattr(type(self.model), "repeat_on_overflow", None)
+        return repeat(self.model, lambda: self._step(batch)) if repeat else self._step(batch)
+
+    def _call_together(self, replicas: Replicas, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        replicas.choose_layout(self._weights())
+        updating, accumulated = self._updating, self._accumulated
+        settings = {"accumulate": self.accumulate, "max_grad_norm": self.max_grad_norm, "a scaler": bool(self.scaler)}
+        try:
+            with replicas.call(updating, settings):
+                return self._call(args, kwargs)
+        except BaseException:
+            # A call that fails still counts, or this rank's updates would no longer come with those of the others.
+            if updating or not accumulated:
+                self.optimizer.zero_grad()
+            self._accumulated = (accumulated + 1) % self.accumulate
+            raise
+
     def _entry(self, batch: Batch, wrong: Collection[_Step] = ()) -> _Step:
         rule, weights = find_rule(self.optimizer), self._weights()
         hooked = any(map(has_hooks, weights))
-        options = (self.model, self.loss_fn, self.optimizer, self.max_grad_norm, self.accumulate, hooked)
+        options: tuple[Any, ...] = (
+            self.model,
+            self.loss_fn,
+            self.optimizer,
+            self.max_grad_norm,
+            self.accumulate,
+            hooked,
+        )
+        options += (self._replicas and self._replicas.layout,)
         key = batch.signature, structure(self.optimizer, rule), *map(id, options[:3]), *options[3:], not self.scaler
         scaled, frugal = self.scaler is not None, self.budget is not None
         trace = partial(trace_step, self.model, self.loss_fn, weights, batch, scaled=scaled, frugal=frugal)
         return self._session.entry(key, trace, lambda traced: self._make(traced, rule, hooked), wrong)
 
     def _make(self, trace: Trace, rule: Rule | None, hooked: bool) -> _Step:
-        eager = trace.program
-        program = trace.program = rewrite(eager)
+        eager, trace.program = trace.program, rewrite(trace.program)
+        plan = partial(self._plan, trace, eager, rule, hooked)
+        # A bucket that travels while the next is computed takes memory, so a tight budget does without that.
+        if self._replicas and isinstance(self.budget, int):
+            with suppress(BudgetError):
+                return plan(overlap=True)
+        return plan(overlap=self.budget is None)
+
+    def _plan(self, trace: Trace, eager: Program, rule: Rule | None, hooked: bool, overlap: bool) -> _Step:
+        program, session, replicas = trace.program, self._session, self._replicas
         count = len(program.outputs) - len(trace.owners)
-        gradients, program = program.outputs[count:], replace(program, outputs=program.outputs[:count])
+        gradients, program = [*program.outputs[count:]], replace(program, outputs=program.outputs[:count])
         owners = trace.owner_refs()
         weights = [owner for owner in trace.owners if isinstance(owner, Tensor)]
         held = trace.held(self.model)
         held["results"] = "activation", sum(ref.nbytes for ref in program.outputs)
 
-        updates, totals = None, list[Ref]()
-        plain = self.accumulate == 1 and not hooked and len(weights) == len(owners)
+        # Otherwise autograd has more to do with the gradients once the plan has run.
+        final = not hooked and len(weights) == len(owners)
         fused = fits_rule(rule, owners[: len(weights)], program.device) and self.scaler is None
-        if rule and fused and plain:
+        inside, positions = fused and final and self.accumulate == 1, list[int]()
+        if replicas:
+            layout = replicas.layout
+            positions = [layout.positions[id(weight)] for weight in weights]
+            layout.order = layout.order or readiness(program, layout, dict(zip(positions, gradients, strict=False)))
+            held |= replicas.held(set(positions), rule, staging=not final)
+            # The joint norm takes in the gradients that only other ranks have.
+            inside &= self.max_grad_norm is None or len(positions) == len(layout.weights)
+
+        updates, totals = None, list[Ref]()
+        if rule and inside:
+            if replicas:
+                own = dict(zip(positions, gradients, strict=True))
+                program, means = with_means(program, replicas.exchange, layout, own, overlap)
+                gradients = [means[position] for position in positions]
             updates = Updates(self.optimizer, rule, program.device)
             program = with_updates(
                 program, [*zip(weights, owners, gradients, strict=True)], updates, self.max_grad_norm
             )
         else:
             program, totals = deferred.with_totals(program, [*zip(owners, gradients, strict=True)], 1 / self.accumulate)
-            if not (fused and self._session.swap):
+            if replicas and final:
+                own = dict(zip(positions, totals, strict=True))
+                program = with_mean_totals(program, replicas.exchange, layout, own, overlap)
+            if not (fused and session.swap):
                 held["optimizer:state"] = "optimizer_state", deferred.state_bytes(self.optimizer, rule, weights)
             if not fused:
                 held["optimizer:scratch"] = "scratch", deferred.step_scratch_bytes(self.optimizer, weights)
-        session = self._session
         planned = plan_program(program, session.budget, eager=eager, held=held, swapped=session.swappable(program))
-        return _Step(trace, planned, updates=updates, totals=totals)
+        return _Step(trace, planned, updates=updates, totals=totals, averaged=frozenset(positions if final else ()))
 
     def _step(self, batch: Batch) -> Any:
         if any(tensor.is_meta for tensor in batch.tensors):
             raise TraceError("The batch is on the meta device, which has no data to train on. Use plan_for with it.")
         self._session.swap_weights(self.model.parameters())
-        if not self._session.admits(batch, self.model.training):
+        admitted = self._session.admits(batch, self.model.training)
+        if self._replicas and not self._replicas.layout.settled:
+            if admitted:
+                self._entry(batch)  # Its trace proposes the order of the buckets.
+            self._replicas.settle()
+        if not admitted:
             self.plan = None
             return self._step_deferred(partial(self._backward_plain, batch))
         return self._session.attempt(partial(self._entry, batch), batch, partial(self._step_planned, batch))
@@ -161,12 +238,29 @@ class TrainStep:
             self.plan = entry.planned.plan
             if entry.updates is None:
                 return self._step_deferred(partial(self._backward_planned, entry, runner, batch))
+            if self._replicas:
+                return self._step_averaged(self._replicas, entry, entry.updates, runner, batch)
             with DeferredInterrupt(), entry.updates:
                 return self._run(entry, runner, batch)
         except BaseException:
             if entry.updates is not None:
                 entry.updates.discard_unused_state()
             raise
+
+    def _step_averaged(self, replicas: Replicas, entry: _Step, updates: Updates, runner: Runner, batch: Batch) -> Any:
+        """The plan updates the weights that this rank's loss reaches. Any that only others reach get a `.grad`."""
+        incomplete = len(entry.averaged) < len(replicas.layout.weights)
+        if incomplete:
+            self.optimizer.zero_grad()
+        replicas.begin()
+        replicas.open(planned=entry.averaged)
+        with updates:
+            result = self._run(entry, runner, batch)
+        replicas.finish()
+        if incomplete and replicas.grads():
+            self._update_from_grads()
+            self.optimizer.zero_grad()
+        return result
 
     def _bound(self, entry: _Step) -> Runner:
         updates, swapped = entry.updates, entry.planned.swapped
@@ -198,12 +292,14 @@ class TrainStep:
 
     def _backward_planned(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
         owners = [batch.tensors[owner] if isinstance(owner, int) else owner for owner in entry.trace.owners]
-        totals = [_total(owner, ref) for owner, ref in zip(owners, entry.totals, strict=True)]
+        totals = [deferred.total_for(owner, ref) for owner, ref in zip(owners, entry.totals, strict=True)]
+        if self._replicas and entry.averaged and self._updating:
+            self._replicas.open_totals(owners, totals)
         runner.supply(entry.totals, totals)
         for seed in entry.trace.seeds:
             runner.supply([seed], [self._scaled(torch.ones(seed.shape, device=seed.device)).to(seed.dtype)])
         result = self._run(entry, runner, batch)
-        _deliver(owners, totals)
+        deferred.deliver(owners, totals)
         return result
 
     def _backward_plain(self, batch: Batch) -> Any:
@@ -221,19 +317,31 @@ class TrainStep:
     def _scaled(self, loss: Tensor) -> Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
+    def _update_from_grads(self) -> None:
+        if rule := find_rule(self.optimizer):
+            update_from_grads(self.optimizer, rule, self._session.swap_out if self._session.swap else None)
+        else:
+            self.optimizer.step()
+
     def _step_deferred(self, add_gradients: Callable[[], Any]) -> Any:
         results = []
-        optimizer, scaler, updates = self.optimizer, self.scaler, self._accumulated + 1 == self.accumulate
+        optimizer, scaler, updates = self.optimizer, self.scaler, self._updating
+        replicas = self._replicas if updates else None
 
         def backward() -> Tensor:
             if not self._accumulated:
                 optimizer.zero_grad()
+            if replicas:
+                replicas.begin(evaluation=len(results))
             results.append(add_gradients())
+            if replicas:
+                replicas.finish()
             if self.max_grad_norm is not None and updates:
                 if scaler is not None:
                     scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(self._weights(), self.max_grad_norm)
-            return results[-1][0] if isinstance(results[-1], tuple) else results[-1]
+            loss = results[-1][0] if isinstance(results[-1], tuple) else results[-1]
+            return replicas.mean(loss) if replicas and deferred.needs_closure(optimizer) else loss
 
         with DeferredInterrupt():
             if deferred.needs_closure(optimizer):
@@ -246,34 +354,9 @@ class TrainStep:
                 if updates and scaler is not None:
                     scaler.step(optimizer)
                     scaler.update()
-                elif updates and (rule := find_rule(optimizer)):
-                    update_from_grads(optimizer, rule, self._session.swap_out if self._session.swap else None)
                 elif updates:
-                    optimizer.step()
+                    self._update_from_grads()
             self._accumulated = (self._accumulated + 1) % self.accumulate
             if not self._accumulated:
                 optimizer.zero_grad()
         return results[0]
-
-
-def _is_plain_leaf(owner: Tensor) -> bool:
-    return owner.is_leaf and not has_hooks(owner)
-
-
-def _total(owner: Tensor, ref: Ref) -> Tensor:
-    """Where this call's gradient is summed: `.grad` itself, unless autograd has to see the gradient arrive."""
-    if _is_plain_leaf(owner) and owner.grad is not None and owner.grad.stride() == ref.strides:
-        return owner.grad
-    return torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype, device=ref.device).zero_()
-
-
-def _deliver(owners: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
-    through_autograd = []
-    for owner, total in zip(owners, totals, strict=True):
-        if _is_plain_leaf(owner) and (owner.grad is None or owner.grad is total):
-            owner.grad = total
-        else:
-            through_autograd.append((owner, total))
-    if through_autograd:
-        tensors, gradients = zip(*through_autograd, strict=True)
-        torch.autograd.backward(tensors, gradients)

@@ -14,6 +14,7 @@ def check(plan: Plan, work: Work) -> None:
     _check_ops(plan, work)
     _check_values(plan, work)
     _check_memory(plan, work)
+    _check_flights(plan)
 
 
 def _check_ops(plan: Plan, work: Work) -> None:
@@ -114,3 +115,16 @@ def _check_memory(plan: Plan, work: Work) -> None:
     for name in work.kept & owned.keys() if plan.steps else ():
         if name not in present:
             raise PlanError(f"Tensor {name!r} must be alive after the last step.")
+
+
+def _check_flights(plan: Plan) -> None:
+    """What an op goes on using must have one place, from that op to the one that waits for it."""
+    started: dict[str, int] = {}
+    for index, step in enumerate(plan.steps):
+        for name in started.keys() & step.mutates:
+            start, places = started.pop(name), plan.tensors[name].placements
+            if places and not any(place.start <= start and index < place.stop for place in places):
+                raise PlanError(f"Tensor {name!r} leaves its place while it is in flight, after step {start}.")
+        started.update(dict.fromkeys(step.in_flight, index))
+    for name, start in started.items():
+        raise PlanError(f"Step {start} leaves {name!r} in flight, but no later step mutates it to wait for that.")

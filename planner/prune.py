@@ -64,7 +64,7 @@ def prune(graph: Graph) -> Work:
 
 def _check_names(graph: Graph) -> None:
     for op in graph.ops.values():
-        unknown = [name for name in (*op.reads, *op.writes, *op.mutates) if name not in graph.tensors]
+        unknown = [name for name in (*op.reads, *op.writes, *op.mutates, *op.in_flight) if name not in graph.tensors]
         unknown += [name for name in op.after if name not in graph.ops]
         if unknown:
             raise GraphError(f"Op {op.name!r} names {unknown[0]!r}, which is not declared.")
@@ -128,7 +128,7 @@ def _over_roots(graph: Graph, ops: Iterable[Op]) -> list[Op]:
         )
         if (reads, writes, mutates, in_place) != (op.reads, op.writes, op.mutates, op.in_place):
             op = replace(op, reads=reads, writes=writes, mutates=mutates, in_place=in_place)
-        result.append(op)
+        result.append(replace(op, in_flight=tuple(root[name] for name in op.in_flight)) if op.in_flight else op)
     return result
 
 

@@ -66,6 +66,7 @@ class _Walk:
         self.room = limit - sum(self.sizes[name] for name in self.held)
         self.on_file: set[str] = set()
         self.pinned: Counter[str] = Counter()
+        self.in_flight: set[str] = set()
         self.costs: dict[str, float] = {}
         self.steps: list[Op] = []
         self.now = 0
@@ -120,6 +121,8 @@ class _Walk:
         self.steps.append(op)
         self.pinned.subtract((*used, *op.writes))
         self.on_file.difference_update(op.mutates)
+        self.in_flight.difference_update(op.mutates)
+        self.in_flight.update(op.in_flight)
         for name in fresh:
             self.held[name] = None
             self.room -= self.sizes[name]
@@ -144,7 +147,8 @@ class _Walk:
         return wanted[index] if index < len(wanted) else self.now + 1
 
     def _evict(self, segment: int) -> None:
-        candidates = [name for name in self.held if not self.pinned[name] and name not in self.work.kept]
+        kept, in_flight = self.work.kept, self.in_flight
+        candidates = [name for name in self.held if not (self.pinned[name] or name in kept or name in in_flight)]
         gain = {name: self.sizes[name] * (self._next_use(name) - self.now) ** 0.5 for name in candidates}
         # Costs mostly grow as neighbours are dropped, so only the apparent winner needs a fresh look.
         fresh: set[str] = set()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
@@ -78,6 +78,8 @@ class Op:
     mutates: tuple[str, ...] = ()
     #: Pairs (written, read) that may share memory when the read tensor dies here.
     in_place: tuple[tuple[str, str], ...] = ()
+    #: Tensors that it goes on using after it returns. Each stays in its place until the next op that mutates it.
+    in_flight: tuple[str, ...] = field(default=(), kw_only=True)
     #: Ops that must run first although no tensor says so.
     after: tuple[str, ...] = ()
     #: Random draws keep their order, and are never dropped or repeated.

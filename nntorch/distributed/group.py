@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from nntorch.errors import RankError
 
 _SHOWN_DIFFERENCES = 3
+_UNUSED_TAG = 2**31 - 1
 
 
 @contextmanager
@@ -20,11 +22,24 @@ def communicating(group: "dist.ProcessGroup", doing: str) -> Iterator[None]:
     except RankError:
         raise
     except RuntimeError as error:  # gloo raises nothing more specific.
+        abandon(group)  # A third rank may be waiting for this one.
         raise RankError(
-            f"Rank {group.rank()} of {group.size()} lost the others while {doing}. One of them has died, or has not "
-            "made the same call within the group's timeout; its own output has the cause. Restart all ranks from a "
-            f"checkpoint. torch.distributed said: {error}"
+            f"Rank {group.rank()} of {group.size()} lost the others while {doing}. One of them has died, failed, or "
+            "not made the same call within the group's timeout; its own output has the cause. Restart all ranks from "
+            f"a checkpoint. torch.distributed said: {error}"
         ) from error
+
+
+def abandon(group: "dist.ProcessGroup") -> None:
+    """Make the collectives of the other ranks fail now, although this process lives on. The group is of no more use."""
+    if "gloo" not in dist.get_backend_config(group):
+        with suppress(RuntimeError):
+            group.abort()
+        return
+    # gloo has no abort, but it closes all its connections when a wait times out.
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def message_device(group: "dist.ProcessGroup") -> torch.device:

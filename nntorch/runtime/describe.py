@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from nntorch.ops.background import Background
 from nntorch.program import Program, Ref, Storage
 from nntorch.tiling import is_gate
 from nntorch.tiling.loop import Unit
@@ -83,12 +84,14 @@ def describe(
             )
         resident = sum(unit.resident(storage) for storage in unit.reads if storage in swapped)
         updates = any(call.origin.phase == "apply_gradient" for call in unit.calls)
+        mutates = tuple(names[storage] for storage in unit.mutates)
         graph.add(
             Op(
                 name,
                 reads=tuple(names[storage] for storage in unit.reads),
                 writes=tuple(writes),
-                mutates=tuple(names[storage] for storage in unit.mutates),
+                mutates=mutates,
+                in_flight=mutates if isinstance(unit.calls[0].kernel, Background) else (),
                 in_place=tuple((names[new], names[old]) for new, old in unit.in_place()),
                 after=gates if updates else (),
                 random=any(call.kernel.random(call) for call in unit.calls),

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from nntorch.ops.pointwise import add_to
 from nntorch.ops.table import Builder
 from nntorch.program import Origin, Program, Ref
+from nntorch.trace.autograd import has_hooks
 from nntorch.updates.rules import Rule
 
 #: The side of the miniature weights on which an unknown optimizer shows how much state it keeps.
@@ -80,3 +81,26 @@ def step_scratch_bytes(optimizer: Optimizer, weights: Sequence[Tensor]) -> int:
     sizes = [weight.nbytes for weight in weights]
     at_once = any(group.get("foreach") for group in optimizer.param_groups) or any(w.is_cuda for w in weights)
     return 3 * max(sizes, default=0) + (sum(sizes) if at_once else 0)
+
+
+def _is_plain_leaf(owner: Tensor) -> bool:
+    return owner.is_leaf and not has_hooks(owner)
+
+
+def total_for(owner: Tensor, ref: Ref) -> Tensor:
+    """Where this call's gradient is summed: `.grad` itself, unless autograd has to see the gradient arrive."""
+    if _is_plain_leaf(owner) and owner.grad is not None and owner.grad.stride() == ref.strides:
+        return owner.grad
+    return torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype, device=ref.device).zero_()
+
+
+def deliver(owners: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
+    through_autograd = []
+    for owner, total in zip(owners, totals, strict=True):
+        if _is_plain_leaf(owner) and (owner.grad is None or owner.grad is total):
+            owner.grad = total
+        else:
+            through_autograd.append((owner, total))
+    if through_autograd:
+        tensors, gradients = zip(*through_autograd, strict=True)
+        torch.autograd.backward(tensors, gradients)

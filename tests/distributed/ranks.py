@@ -24,6 +24,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+LOOPBACK = "lo" if os.uname().sysname == "Linux" else "lo0"
 #: A case that takes longer than this has hung.
 _SECONDS = 150
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -96,7 +97,7 @@ class _Team:
 
 
 def _serve(rank, size, folder, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     store = dist.FileStore(os.path.join(folder, "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=2 * _SECONDS))

@@ -134,6 +134,34 @@ def test_cheap_swapping_is_chosen_over_recomputation():
     assert {step.added for step in plan.steps} == {None, "swap_out", "swap_in"}
 
 
+def sending(in_flight):
+    """A buffer is idle between a start and a wait, while two others need room."""
+    graph = Graph(outputs=["sum"])
+    for name in ("sent", "a", "b"):
+        graph.request(name, (256,))
+    graph.request("turn", (), role="buffer", external=True)
+    graph.add(Op("fill", writes=("sent",)))
+    graph.add(Op("start", mutates=("sent", "turn"), in_flight=in_flight))
+    graph.add(Op("first", reads=("turn",), writes=("a",)))
+    graph.add(Op("second", reads=("a",), writes=("b",)))
+    graph.add(Op("third", reads=("b",), mutates=("turn",)))
+    graph.add(Op("wait", mutates=("sent", "turn")))
+    graph.add(Op("use", reads=("sent",), writes=(graph.request("sum", ()),)))
+    return graph
+
+
+def test_a_tensor_in_flight_is_not_swapped_out_and_the_checker_knows_it():
+    swapping = make_plan(sending(()), budget=2 * KIB + 64, swap_bandwidth=1e6)
+    assert len(swapping.tensors["sent"].placements) == 2
+    with pytest.raises(BudgetError) as refusal:
+        make_plan(sending(("sent",)), budget=2 * KIB + 64, swap_bandwidth=1e6)
+    assert refusal.value.minimum_bytes >= 3 * KIB
+
+    steps = tuple(replace(step, in_flight=("sent",)) if step.name == "start" else step for step in swapping.steps)
+    with pytest.raises(PlanError, match="while it is in flight"):
+        check(replace(swapping, steps=steps), prune(sending(("sent",))))
+
+
 def test_the_checker_catches_a_short_lifespan_an_overlap_and_an_early_update():
     work = prune(chain(3))
     plan = place(work.ops, work)
