@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -318,13 +318,17 @@ class TrainStep:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
     def _update_from_grads(self) -> None:
-        if rule := find_rule(self.optimizer):
-            update_from_grads(self.optimizer, rule, self._session.swap_out if self._session.swap else None)
-        else:
-            self.optimizer.step()
+        with _changing_weights():
+            if self.scaler is not None:
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+            elif rule := find_rule(self.optimizer):
+                update_from_grads(self.optimizer, rule, self._session.swap_out if self._session.swap else None)
+            else:
+                self.optimizer.step()
 
     def _step_deferred(self, add_gradients: Callable[[], Any]) -> Any:
-        results = []
+        results: list[Any] = []
         optimizer, scaler, updates = self.optimizer, self.scaler, self._updating
         replicas = self._replicas if updates else None
 
@@ -348,15 +352,23 @@ class TrainStep:
                 if self.accumulate > 1 or scaler is not None:
                     cannot = "accumulate" if scaler is None else "use a scaler"
                     raise ValueError(f"{type(optimizer).__name__} runs the step again, so it cannot {cannot}.")
-                optimizer.step(backward)  # type: ignore[arg-type]
+                with _changing_weights(lambda: bool(results)):
+                    optimizer.step(backward)  # type: ignore[arg-type]
             else:
                 backward()
-                if updates and scaler is not None:
-                    scaler.step(optimizer)
-                    scaler.update()
-                elif updates:
+                if updates:
                     self._update_from_grads()
             self._accumulated = (self._accumulated + 1) % self.accumulate
             if not self._accumulated:
                 optimizer.zero_grad()
         return results[0]
+
+
+@contextmanager
+def _changing_weights(begun: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if begun():
+            error.add_note("Some weights may have been updated and others not: restore a checkpoint.")
+        raise

@@ -61,7 +61,7 @@ def with_means(
     program: Program, exchange: Exchange, layout: Layout, gradients: Mapping[int, Ref], overlap: bool
 ) -> tuple[Program, dict[int, Ref]]:
     """Average the gradients in the arena. Returns where each mean is, by the position of its weight."""
-    packing, means = [], {}
+    packing, means = [], dict[int, Ref]()
     for shared in layout.buckets:
         bucket, build = Bucket.of(shared.parts), Builder(origin=_ORIGIN)
         own = {position: part for position, part in bucket.parts.items() if position in gradients}

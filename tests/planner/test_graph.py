@@ -140,7 +140,7 @@ def sending(in_flight):
     for name in ("sent", "a", "b"):
         graph.request(name, (256,))
     graph.request("turn", (), role="buffer", external=True)
-    graph.add(Op("fill", writes=("sent",)))
+    graph.add(Op("fill", writes=("sent",), cost=1))
     graph.add(Op("start", mutates=("sent", "turn"), in_flight=in_flight))
     graph.add(Op("first", reads=("turn",), writes=("a",)))
     graph.add(Op("second", reads=("a",), writes=("b",)))
