@@ -78,6 +78,7 @@ def plan_program(
     search = Search(
         [partial(graph, level) for level in tiler.levels],
         runtime_bytes=lambda steps: allowance(steps, units),
+        setup_bytes=allowance.setup_bytes,
         swap_bandwidth=None if swapped is None else _SWAP_BANDWIDTH,
     )
     nearly_fastest = _NEARLY_FASTEST * search.fastest_seconds

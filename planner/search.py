@@ -76,6 +76,7 @@ class Search:
     Each graph comes from a function, and only one exists at a time, because the memory that planning takes counts
     against a budget too. The schedules that can be reached do not depend on the question that is asked, so a tighter
     budget never gives a higher peak. `runtime_bytes` gives the allowance for steps of the graph that was made last.
+    `setup_bytes` is what getting a plan ready takes before its arena is used, so no peak has less working memory.
     """
 
     def __init__(
@@ -83,8 +84,10 @@ class Search:
         graphs: Sequence[Callable[[], Graph]],
         *,
         runtime_bytes: Callable[[Sequence[Op]], int] = lambda steps: 0,
+        setup_bytes: int = 0,
         swap_bandwidth: float | None = None,
     ) -> None:
+        self._setup_bytes = setup_bytes
         self._graphs, self._runtime_bytes, self._swap_bandwidth = graphs, runtime_bytes, swap_bandwidth
         self._ladders: list[_Ladder] = []
         self._current: _Open | None = None
@@ -131,7 +134,8 @@ class Search:
         assert steps is not None
         plan = place(steps, graph.declared)
         check(plan, graph.declared)
-        return replace(plan, runtime_bytes=self._runtime_bytes(steps), fastest_seconds=self.fastest_seconds)
+        runtime = max(self._runtime_bytes(steps), self._setup_bytes - (plan.peak_bytes - graph.held))
+        return replace(plan, runtime_bytes=runtime, fastest_seconds=self.fastest_seconds)
 
     def _open(self, index: int) -> _Open:
         if self._current is None or self._current.index != index:

@@ -30,10 +30,12 @@ def fine_tiles(monkeypatch):
     for name in ("CPU", "GPU"):
         scaled = {"tile_bytes": 1 << 13, "smallest_bytes": 1 << 10, "staged_bytes": 256, "call_seconds": 1e-8}
         monkeypatch.setattr(machine, name, dataclasses.replace(machine.CPU, **scaled))
-    monkeypatch.setattr("nntorch.budget.Allowance", lambda *_: lambda *_: 0)
+    monkeypatch.setattr("nntorch.runtime.allowance.Allowance.__call__", lambda *_: 0)
+    monkeypatch.setattr("nntorch.runtime.allowance.target", lambda: None)
     for module in ("nntorch.runtime.session", "nntorch.updates.fused"):
         monkeypatch.setattr(f"{module}.SWAP_FROM", 1 << 10)
     monkeypatch.setattr(cross_entropy, "_FUSE_FROM", 0)
     monkeypatch.setattr(masks, "_COMPACT_FROM", 0)
     monkeypatch.setattr(draws, "_PACK_FROM", 0)
+    monkeypatch.setattr(draws, "_TWIST_FROM", 1)
     monkeypatch.setattr(pooling, "_NARROW_FROM", 0)

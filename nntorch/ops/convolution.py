@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nntorch.ops import winograd
 from nntorch.ops.generic import describe
+from nntorch.ops.matmul import multiply
 from nntorch.ops.reductions import total
 from nntorch.ops.table import VECTOR, Axis, Builder, Thunks, aten, kernel, lowering
 from nntorch.program import Call, Ref
@@ -111,6 +112,7 @@ _FACTS: dict[str, Any] = {
     "scratch": _scratch,
     "heavy": True,
     "passes_per_tile": 3,
+    "compiles": True,
     "any_layout": True,
     "wants_channels_last": _wants_channels_last,
 }
@@ -119,8 +121,7 @@ _FACTS: dict[str, Any] = {
 @kernel(**_FACTS)
 def convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Thunks:
     if _is_matmul(x, weight, y, window):
-        product = torch.mm if bias is None else partial(torch.addmm, bias)
-        yield partial(product, _rows(x), _matrix(weight).t(), out=_rows(y))
+        yield multiply(_rows(y), _rows(x), _matrix(weight).t(), bias)
     else:
         rest = (*window, False, [0] * len(window.stride), x.shape[1] // weight.shape[1])
         yield lambda: y.copy_(torch.convolution(_arrange(x), weight, bias, *rest))
@@ -129,7 +130,7 @@ def convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, windo
 @kernel(**_FACTS)
 def convolution_input_grad(x: Tensor, y: Tensor, weight: Tensor, window: Window) -> Thunks:
     if _is_matmul(x, weight, y, window):
-        yield partial(torch.mm, _rows(y), _matrix(weight), out=_rows(x))
+        yield multiply(_rows(x), _rows(y), _matrix(weight))
     elif x.is_cpu and x.shape[1] < VECTOR:
         # The channels-last kernel would leave most of each vector empty.
         yield lambda: x.copy_(_backward(y.contiguous(), x.new_empty(x.shape), weight, window, 0))
@@ -140,7 +141,7 @@ def convolution_input_grad(x: Tensor, y: Tensor, weight: Tensor, window: Window)
 
 def _weight_grad(weight: Tensor, y: Tensor, x: Tensor, window: Window, add: bool = False) -> Thunks:
     if _is_matmul(x, weight, y, window):
-        yield partial(_matrix(weight).addmm_, _rows(y).t(), _rows(x), beta=int(add))
+        yield multiply(_matrix(weight), _rows(y).t(), _rows(x), _matrix(weight) if add else None)
     elif _skips_narrow_pixels(x, weight, window):
         kept = x[..., *(slice(None, None, step) for step in window.stride)]
         yield from _weight_grad(weight, y, kept, window._replace(stride=[1] * len(window.stride)), add)

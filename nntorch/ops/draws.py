@@ -6,39 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nntorch.native import twister
+from nntorch.native.compiler import target
 from nntorch.ops.pointwise import ELEMENTWISE, copy
 from nntorch.ops.table import Builder, Thunks, aten, kernel, lowering
 from nntorch.program import Ref
 
 #: A mask of at least this many elements is kept as bits.
 _PACK_FROM = 1 << 16
-_CHUNK = 1 << 16
-
-
-def _draw_from_integers(mask: Tensor, p: float, generator: torch.Generator | None) -> None:
-    """torch compares 53 random bits with p element by element. Drawing the bits first takes half the time."""
-    bits = torch.empty(min(mask.numel(), _CHUNK), dtype=torch.int64, device="cpu")
-    below = -int(-p * 2**53 // 1)
-    for chunk in mask.as_strided((mask.numel(),), (1,)).split(_CHUNK):
-        drawn = bits[: len(chunk)].random_(generator=generator).numpy()
-        drawn &= 2**53 - 1
-        chunk.numpy()[:] = drawn < below
+#: From this many draws, the quicker kernel repays copying the generator's state.
+_TWIST_FROM = 1 << 11
 
 
 @cache
-def _integers_match() -> bool:
-    """Builds of torch differ in how they draw, so this one is asked."""
+def _twister_matches() -> bool:
+    """Builds of torch differ in how they draw, and so do processors, so this one is asked."""
     own, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
     mask = torch.empty(1000, dtype=torch.bool, device="cpu")
-    _draw_from_integers(mask, 0.7, own)
+    twister.bernoulli(mask, 0.7, own)()
     expected = torch.empty(1000, dtype=torch.float32, device="cpu").bernoulli_(0.7, generator=theirs)
     return torch.equal(mask, expected.bool()) and torch.equal(own.get_state(), theirs.get_state())
 
 
-@kernel(random=lambda call: True, flops=lambda call: 700 * call.out.numel)
+@kernel(random=lambda call: True, flops=lambda call: 150 * call.out.numel, compiles=True)
 def bernoulli(out: Tensor, p: float, generator: torch.Generator | None) -> Thunks:
-    if out.is_cpu and out.dtype == torch.bool and out.numel() >= _CHUNK // 4 and 0 <= p <= 1 and _integers_match():
-        yield partial(_draw_from_integers, out, p, generator)
+    large = out.is_cpu and out.dtype == torch.bool and out.numel() >= _TWIST_FROM
+    if large and 0 <= p <= 1 and Ref.constant(out).dense and target() and _twister_matches():
+        yield twister.bernoulli(out, p, generator)
     else:
         yield partial(out.bernoulli_, p, generator=generator)
 

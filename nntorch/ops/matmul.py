@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nntorch.ops.table import Axis, Builder, Thunks, aten, broadcast_dim, kernel, lowering
+from nntorch.native.compiler import target
+from nntorch.native.gemm import product
+from nntorch.ops.table import Axis, Builder, Thunk, Thunks, aten, broadcast_dim, kernel, lowering
 from nntorch.program import Call, Ref
 
 
@@ -27,8 +29,18 @@ def _scratch(call: Call) -> int:
     return sum(ref.numel * ref.dtype.itemsize for ref in odd)
 
 
+def multiply(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Thunk:
+    """out = left @ right + bias, for matrices or batches of them. `bias` may be `out` itself."""
+    # MKL has its best kernels only for Intel's processors.
+    if (cpu := target()) and cpu.amd and (own := product(out, left, right, bias)):
+        return own
+    if bias is None:
+        return partial(torch.mm if out.ndim == 2 else torch.bmm, left, right, out=out)
+    return partial(torch.addmm if out.ndim == 2 else torch.baddbmm, bias, left, right, out=out)
+
+
 def _accumulate(out: Tensor, left: Tensor, right: Tensor, bias: None) -> Thunks:
-    yield partial(out.addmm_ if out.ndim == 2 else out.baddbmm_, left, right)
+    yield multiply(out, left, right, out)
 
 
 @kernel(
@@ -40,13 +52,10 @@ def _accumulate(out: Tensor, left: Tensor, right: Tensor, bias: None) -> Thunks:
     heavy=True,
     passes_per_tile=3,
     best_whole=True,
+    compiles=True,
 )
 def matmul(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Thunks:
-    """out = left @ right + bias, for matrices or batches of them."""
-    if bias is None:
-        yield partial(torch.mm if out.ndim == 2 else torch.bmm, left, right, out=out)
-    else:
-        yield partial(torch.addmm if out.ndim == 2 else torch.baddbmm, bias, left, right, out=out)
+    yield multiply(out, left, right, bias)
 
 
 @lowering(aten.mm.default, aten.bmm.default)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nntorch.ops.generic import describe
-from nntorch.ops.matmul import matmul
+from nntorch.ops.matmul import matmul, multiply
 from nntorch.ops.pointwise import ADD, copy
 from nntorch.ops.reductions import total
 from nntorch.ops.table import Builder, Thunks, aten, kernel, lowering
@@ -34,7 +34,7 @@ def lstm(
     recurrent = weight.t()
     for t in _times(len(gates), reverse):
         i, f, g, o = gates[t].chunk(4, dim=1)
-        yield partial(torch.addmm, inputs[t], h, recurrent, out=gates[t])
+        yield multiply(gates[t], h, recurrent, inputs[t])
         yield from (gates[t, :, : 2 * h.shape[1]].sigmoid_, g.tanh_, o.sigmoid_)
         h, c, before = y[t], cells[t], c
         yield partial(torch.mul, f, before, out=c)
@@ -79,7 +79,7 @@ def lstm_grad(
         slopes = (sigmoid_grad, sigmoid_grad, tanh_grad, sigmoid_grad)
         for slope, grad, gate, out in zip(slopes, (di, df, dg, do), (i, f, g, o), dgates[t].chunk(4, 1), strict=True):
             yield partial(slope, grad, gate, grad_input=out)
-        yield partial(torch.mm, dgates[t], weight, out=dh)
+        yield multiply(dh, dgates[t], weight)
 
 
 def _wide(build: Builder, ref: Ref) -> Ref:

@@ -74,6 +74,8 @@ class Kernel:
     wants_channels_last: Callable[[Call], bool] = _never
     #: Like `bind`, but adds to the results, which saves the partial result of a slice.
     accumulate: Callable[..., Thunks] | None = field(default=None, repr=False)
+    #: Binding it may compile code for the CPU, which there is no memory for during a step.
+    compiles: bool = False
     #: It launches the same device kernels at every call and does nothing else, so a CUDA graph can stand for it.
     replayable: bool = True
     #: Positions of the results that are `Storage.opaque`.

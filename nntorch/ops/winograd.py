@@ -1,21 +1,25 @@
 """3x3 convolution by Winograd's F(4x4, 3x3), which takes a quarter of the multiplications.
 
 Each 6x6 patch of the input and each filter is mapped to 36 numbers whose products, summed over the channels, map back
-to 4x4 outputs. All four steps are matrix products.
+to 4x4 outputs.
 """
 
 from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nntorch.native.launch import lanes
+from nntorch.native.winograd import STEP, Matrix, collect, spread
+from nntorch.ops.matmul import multiply
 from nntorch.ops.pointwise import copy
 from nntorch.ops.table import Axis, Builder, Thunks, kernel
 from nntorch.program import Call, Ref
 
-_OUT, _PATCH = 4, 6
+_OUT, _PATCH = STEP, STEP + 2
 _CELLS = _PATCH**2
 #: With infinity, the points at which the polynomials are evaluated. These round less than the usual 0, 1, -1, 2, -2.
 _POINTS = (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
@@ -23,19 +27,26 @@ _POINTS = (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _MIN_CHANNELS, _MIN_PATCHES, _MIN_PRODUCTS = 48, 96, 1 << 29
 #: The transformed filters are four times the weight, so they are made for this many of the 36 cells at a time.
 _GROUP = 6
+#: Cells are set this many numbers further apart, or all 36 of a patch could fall into one set of the cache.
+_STAGGER = 16
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    return np.array([[point**power for power in range(terms)] for point in _POINTS] + [[0.0] * (terms - 1) + [1.0]])
+
+
+def _matrix(array: np.ndarray) -> Matrix:
+    return tuple(map(tuple, array.round(14).tolist()))
+
+
+_TO_CELLS = _matrix(np.linalg.inv(_evaluation(_PATCH)).T)
+_FROM_OUTPUTS, _TO_OUTPUTS = _matrix(_evaluation(_OUT)), _matrix(_evaluation(_OUT).T)
 
 
 @cache
-def _transforms(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """For flattened patches (36 x 36), filters (36 x 9) and outputs (36 x 16)."""
-
-    def evaluation(terms: int) -> Tensor:
-        rows = [[point**power for power in range(terms)] for point in _POINTS] + [[0.0] * (terms - 1) + [1.0]]
-        return torch.tensor(rows, dtype=torch.float64, device="cpu")
-
-    sides = (evaluation(_PATCH).inverse().t().contiguous(), evaluation(3), evaluation(_OUT))
-    patches, filters, outputs = (torch.kron(side, side).to(dtype) for side in sides)
-    return patches, filters, outputs
+def _to_filters(dtype: torch.dtype) -> Tensor:
+    """For flattened filters: 36 x 9."""
+    return torch.from_numpy(np.kron(_evaluation(3), _evaluation(3))).to(dtype)
 
 
 def _grid(y: Tensor | Ref) -> tuple[int, int]:
@@ -43,7 +54,7 @@ def _grid(y: Tensor | Ref) -> tuple[int, int]:
 
 
 def applies(x: Ref, weight: Ref, y: Ref, stride: list[int], padding: list[int], dilation: list[int]) -> bool:
-    if x.device.type != "cpu" or x.dtype != torch.float32 or weight.shape[1:] != (x.shape[1], 3, 3):
+    if x.device.type != "cpu" or not lanes(x.dtype) or weight.shape[1:] != (x.shape[1], 3, 3):
         return False
     patches = y.shape[0] * _grid(y)[0] * _grid(y)[1]
     plain = {*stride, *dilation} == {1} and max(padding) <= 2 and weight.contiguous
@@ -52,32 +63,37 @@ def applies(x: Ref, weight: Ref, y: Ref, stride: list[int], padding: list[int], 
     return plain and wide and filled and patches >= _MIN_PATCHES and y.numel * x.shape[1] * 9 >= _MIN_PRODUCTS
 
 
-def _part(spare: Tensor, *shape: int) -> Tensor:
-    return spare.view(-1)[: torch.Size(shape).numel()].view(shape)
+def _cells(spare: Tensor, patches: int, channels: int) -> Tensor:
+    return spare.view(-1).as_strided((_CELLS, patches, channels), (patches * channels + _STAGGER, channels, 1))
 
 
-def _windows(image: Tensor, side: int) -> Tensor:
-    """[row in window, column in window, sample, row, column, channel] of a channels-last image."""
-    return image.unfold(1, side, _OUT).unfold(2, side, _OUT).permute(4, 5, 0, 1, 2, 3)
+def _borrowing(spare: Tensor, thunks: Thunks) -> Thunks:
+    """The thunks, with memory behind `spare` only while they run."""
+    bound, storage = list(thunks), spare.untyped_storage()
+    yield partial(storage.resize_, storage.nbytes())
+    yield from bound
+    storage.resize_(0)
+    yield partial(storage.resize_, 0)
 
 
-def _spread(
-    image: Tensor, padding: Iterable[int], grid: tuple[int, int], transform: Tensor, to: Tensor, via: Tensor
-) -> Thunks:
-    """Put the transforms of the image's windows at the start of `to`, as [cell, patch, channel]."""
-    count, channels, height, width = image.shape
-    side, (top, left) = round(transform.shape[1] ** 0.5), padding
-    source = image.permute(0, 2, 3, 1)
-    framed = (count, *(_OUT * (size - 1) + side for size in grid), channels)
-    if framed != source.shape:
-        frame = _part(to, *framed)
-        borders = (frame[:, :top], frame[:, top + height :], frame[:, :, :left], frame[:, :, left + width :])
-        yield from (border.zero_ for border in borders if border.numel())
-        yield partial(frame[:, top : top + height, left : left + width].copy_, source)
-        source = frame
-    windows = _part(via, side, side, count, *grid, channels)
-    yield partial(windows.copy_, _windows(source, side))
-    yield partial(torch.mm, transform, windows.view(side**2, -1), out=_part(to, _CELLS, windows[0, 0].numel()))
+def _channels_last(image: Tensor) -> Tensor:
+    return image.new_empty(image.movedim(1, -1).shape).movedim(-1, 1)
+
+
+def _spread(cells: Tensor, image: Tensor, *transform: Any) -> Thunks:
+    if image.stride(1) == 1 and not image.is_neg():
+        return [spread(cells, image, *transform)]
+    spare = _channels_last(image)
+    return _borrowing(spare, [partial(spare.copy_, image), spread(cells, spare, *transform)])
+
+
+def _collect(image: Tensor, cells: Tensor, grid: tuple[int, int], bias: Tensor | None) -> Thunks:
+    if bias is not None and (bias.is_neg() or not bias.is_contiguous()):
+        return [*_collect(image, cells, grid, None), partial(image.add_, bias[:, None, None])]
+    if image.stride(1) == 1:
+        return [collect(image, cells, _TO_OUTPUTS, grid, bias)]
+    spare = _channels_last(image)
+    return _borrowing(spare, [collect(spare, cells, _TO_OUTPUTS, grid, bias), partial(image.copy_, spare)])
 
 
 def _sample_axis(call: Call) -> Iterable[Axis]:
@@ -88,13 +104,20 @@ def _sample_axis(call: Call) -> Iterable[Axis]:
 def _flops(call: Call) -> float:
     y = call.args.get("y") or call.out
     patches, inputs, outputs = y.shape[0] * _grid(y)[0] * _grid(y)[1], call["x"].shape[1], y.shape[1]
-    return 2 * _CELLS * patches * (inputs * outputs + 36 * inputs + 16 * outputs)
+    return 2 * _CELLS * patches * (inputs * outputs + 16 * (inputs + outputs))
+
+
+def _scratch(call: Call) -> int:
+    images = (call["x"], call.args.get("y") or call.out)
+    rearranged = (ref.numel * ref.dtype.itemsize for ref in images if ref.strides[1] != 1)
+    return max([(call.args.get("weight") or call.out).nbytes * _GROUP // 9, *rearranged])
 
 
 _FACTS: dict[str, Any] = {
     "axes": _sample_axis,
     "flops": _flops,
-    "scratch": lambda call: (call.args.get("weight") or call.out).nbytes * _GROUP // 9,
+    "scratch": _scratch,
+    "compiles": True,
     "heavy": True,
     "passes_per_tile": 12,
     "any_layout": True,
@@ -107,50 +130,36 @@ def winograd(
     y: Tensor, a: Tensor, b: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], flip: bool
 ) -> Thunks:
     """With `flip`, the filters are turned over and transposed, which gives the gradient of the input."""
-    (count, channels, height, width), grid = y.shape, _grid(y)
-    patches, (to_cells, to_filters, to_outputs) = count * grid[0] * grid[1], _transforms(y.dtype)
-    yield from _spread(x, padding, grid, to_cells, a, b)
-    cells, products = _part(a, _CELLS, patches, x.shape[1]), _part(b, _CELLS, patches, channels)
-    groups = [
-        *zip(*(t.split(_GROUP) for t in (to_filters.flip(1) if flip else to_filters, cells, products)), strict=True)
-    ]
+    grid, to_filters = _grid(y), _to_filters(y.dtype).flip(1) if flip else _to_filters(y.dtype)
+    patches, filters = len(y) * grid[0] * grid[1], weight.new_empty(_GROUP, *weight.shape[:2])
+    cells, products = _cells(a, patches, x.shape[1]), _cells(b, patches, y.shape[1])
 
-    def multiply() -> None:
-        taps, filters = weight.reshape(-1, 9).t(), weight.new_empty(_GROUP, *weight.shape[:2])
-        for transform, left, out in groups:
-            torch.mm(transform, taps, out=filters.view(_GROUP, -1))
-            torch.bmm(left, filters if flip else filters.mT, out=out)
+    def groups() -> Thunks:
+        for transform, left, out in zip(*(t.split(_GROUP) for t in (to_filters, cells, products)), strict=True):
+            yield multiply(filters.flatten(1), transform, weight.view(-1, 9).t())
+            yield multiply(out, left, filters if flip else filters.mT)
 
-    yield multiply
-    outputs = _part(a, _OUT, _OUT, count, *grid, channels)
-    yield partial(torch.mm, to_outputs.t(), products.view(_CELLS, -1), out=outputs.view(_OUT**2, -1))
-    image = y.permute(0, 2, 3, 1)
-    frame = _part(b, count, _OUT * grid[0], _OUT * grid[1], channels) if height % _OUT or width % _OUT else image
-    yield partial(_windows(frame, _OUT).copy_, outputs)
-    if frame is not image:
-        yield partial(image.copy_, frame[:, :height, :width])
-    if bias is not None:
-        yield partial(image.add_, bias)
+    yield from _spread(cells, x, _TO_CELLS, grid, padding)
+    yield from _borrowing(filters, groups())
+    yield from _collect(y, products, grid, bias)
 
 
 def _weight_grad(
-    taps: Tensor, a: Tensor, b: Tensor, c: Tensor, x: Tensor, y: Tensor, padding: list[int], add: bool = False
+    taps: Tensor, a: Tensor, b: Tensor, x: Tensor, y: Tensor, padding: list[int], add: bool = False
 ) -> Thunks:
-    grid, (to_cells, to_filters, to_outputs) = _grid(y), _transforms(y.dtype)
-    patches, total = len(y) * grid[0] * grid[1], taps.view(9, -1)
-    yield from _spread(x, padding, grid, to_cells, a, c)
-    yield from _spread(y, (0, 0), grid, to_outputs, b, c)
-    factors = _part(b, _CELLS, patches, y.shape[1]).mT, _part(a, _CELLS, patches, x.shape[1])
-    groups = [*zip(*(tensor.split(_GROUP) for tensor in (to_filters, *factors)), strict=True)]
+    grid, total = _grid(y), taps.view(9, -1)
+    patches, filters = len(y) * grid[0] * grid[1], taps.new_empty(_GROUP, *taps.shape[1:])
+    cells, products = _cells(a, patches, x.shape[1]), _cells(b, patches, y.shape[1])
 
-    def multiply() -> None:
-        filters = taps.new_empty(_GROUP, *taps.shape[1:])
-        for index, (transform, left, right) in enumerate(groups):
-            total.addmm_(
-                transform.t(), torch.bmm(left, right, out=filters).view(_GROUP, -1), beta=int(add or index > 0)
-            )
+    def groups() -> Thunks:
+        parts = (tensor.split(_GROUP) for tensor in (_to_filters(y.dtype), products.mT, cells))
+        for index, (transform, left, right) in enumerate(zip(*parts, strict=True)):
+            yield multiply(filters, left, right)
+            yield multiply(total, transform.t(), filters.flatten(1), total if add or index else None)
 
-    yield multiply
+    yield from _spread(cells, x, _TO_CELLS, grid, padding)
+    yield from _spread(products, y, _FROM_OUTPUTS, grid, (0, 0))
+    yield from _borrowing(filters, groups())
 
 
 @kernel(**_FACTS, accumulate=partial(_weight_grad, add=True))
@@ -159,21 +168,22 @@ def winograd_weight_grad(*outs: Tensor, **args: Any) -> Thunks:
     return _weight_grad(*outs, **args)  # type: ignore[arg-type]
 
 
-def _spares(x: Ref, y: Ref, count: int) -> list[Ref]:
-    each = _CELLS * _grid(y)[0] * _grid(y)[1] * max(x.shape[1], y.shape[1])
-    return [Ref.new((x.shape[0], each), x.dtype, x.device) for _ in range(count)]
+def _spares(x: Ref, y: Ref) -> list[Ref]:
+    """For the cells of both images."""
+    sizes = (_CELLS * (_grid(y)[0] * _grid(y)[1] * image.shape[1] + _STAGGER) for image in (x, y))
+    return [Ref.new((x.shape[0], size), x.dtype, x.device) for size in sizes]
 
 
 def forward(build: Builder, y: Ref, x: Ref, weight: Ref, bias: Ref | None, padding: list[int]) -> None:
-    build.call(winograd, y, *_spares(x, y, 2), x=x, weight=weight, bias=bias, padding=padding, flip=False)
+    build.call(winograd, y, *_spares(x, y), x=x, weight=weight, bias=bias, padding=padding, flip=False)
 
 
 def input_grad(build: Builder, dx: Ref, dy: Ref, weight: Ref, padding: list[int]) -> None:
     rest = [2 - each for each in padding]
-    build.call(winograd, dx, *_spares(dy, dx, 2), x=dy, weight=weight, bias=None, padding=rest, flip=True)
+    build.call(winograd, dx, *_spares(dy, dx), x=dy, weight=weight, bias=None, padding=rest, flip=True)
 
 
 def weight_grad(build: Builder, dweight: Ref, x: Ref, dy: Ref, padding: list[int]) -> None:
     taps = Ref.new((9, *dweight.shape[:2]), dweight.dtype, dweight.device)
-    build.call(winograd_weight_grad, taps, *_spares(x, dy, 3), x=x, y=dy, padding=padding)
+    build.call(winograd_weight_grad, taps, *_spares(x, dy), x=x, y=dy, padding=padding)
     build.call(copy, dweight, source=taps.view(3, 3, *dweight.shape[:2]).permute((2, 3, 0, 1)))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from nntorch.machine import KIB, MIB, machine_for
+from nntorch.native.compiler import COMPILED_BYTES, COMPILING_BYTES, target
 from nntorch.program import Program, Storage
 from nntorch.tiling.loop import Unit
 from planner import Op
@@ -20,7 +21,12 @@ class Allowance:
         self._fixed = sum(
             storage.nbytes for storage in external if storage.role == "input" and storage.nbytes <= staged
         )
+        #: What binding takes, before the arena is first touched.
+        self.setup_bytes = 0
         if self._on_cpu:
+            if target() and any(call.kernel.compiles for call in program.calls):
+                self._fixed += COMPILED_BYTES
+                self.setup_bytes = COMPILING_BYTES + 24 * MIB + 20 * KIB * len(program.calls)
             heavy = (call for call in program.calls if call.kernel.heavy and call.kernel.scratch(call))
             generated = {(call.kernel, *(ref.shape for ref in call.inputs)) for call in heavy}
             # Code pages, BLAS buffers for each thread, the trace, and the code that oneDNN generates for each shape.

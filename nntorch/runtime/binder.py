@@ -108,6 +108,8 @@ class Binder:
         fixed = {
             ref: self._resolve(ref, offsets) for ref in call.inputs + call.results if not self._is_late(ref.storage)
         }
+        if call.kernel.compiles and call.out.device.type == "cpu":
+            [*bind(call, lambda ref: fixed[ref] if ref in fixed else _untouched(ref))]
         yield late_thunk(call, fixed, self.late)
 
     def _is_late(self, storage: Storage) -> bool:
@@ -173,3 +175,8 @@ class Binder:
         dying[0].append(self._pool.buffer)
         for step, blocks in dying.items():
             self.calls[step][:0] = [partial(block.fill_, _POISON) for block in blocks]
+
+
+def _untouched(ref: Ref) -> Tensor:
+    """A stand-in to bind a kernel to. It takes no memory, since nothing reads or writes it."""
+    return torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype, device=ref.device)

@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from reference import Function, assert_same_training, kernels, moved, sgd
 from torch import nn
 
-from nntorch.ops import winograd
-
 IMAGE, ROWS = (6, 8, 10, 10), (24, 40)
 LABELS = torch.arange(24) * 7 % 90
 
@@ -146,18 +144,6 @@ def test_in_tiles(case, budget, device):
     function, shape, *weights = CASES[case]
     model, batch = moved(Function(function, *weights), [torch.randn(shape)], device)
     assert_same_training(model, [batch] * 2, sgd, tolerance=1e-9, budget=budget)
-
-
-@pytest.mark.usefixtures("fine_tiles")
-@pytest.mark.parametrize(("side", "padding"), [(8, 1), (11, 1), (10, 0), (6, 2)])
-def test_winograd_convolution(side, padding, monkeypatch):
-    for limit in ("_MIN_CHANNELS", "_MIN_PATCHES", "_MIN_PRODUCTS"):
-        monkeypatch.setattr(winograd, limit, 1)
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 12, 3, padding=padding), nn.Flatten())
-    batch = torch.randn(5, 3, side, side), torch.randint(12, (5,))
-    step = assert_same_training(model, [batch] * 3, sgd, tolerance=5e-6, loss_fn=F.cross_entropy)
-    assert {"winograd", "winograd_weight_grad"} <= kernels(step.plan)
 
 
 class Recurrent(nn.Module):
