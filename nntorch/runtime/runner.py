@@ -15,6 +15,7 @@ from nntorch.runtime.aliases import Aliases
 from nntorch.runtime.binder import Binder
 from nntorch.runtime.replay import Replay, can_replay
 from nntorch.runtime.swap import SwapFolder, stepping
+from nntorch.trace.autograd import inference_mode
 from planner import Op
 from planner.pool import Pool
 
@@ -38,6 +39,7 @@ class Runner:
             self._segments[segment] = [thunk for _, calls in steps for thunk in calls]
         self._outputs = {ref: binder.tensor(ref) for ref in planned.program.outputs if not ref.storage.late}
         self._device = planned.program.device
+        self._device_type = self._device.type
         self._mutated = [s for unit in planned.units.values() for s in unit.mutates if s.external]
         self._versioned = [s.tensor for s in self._mutated if s.tensor is not None and s.role != "optimizer_state"]
         self._mutated = [storage for storage in self._mutated if storage.late]
@@ -57,17 +59,18 @@ class Runner:
                     with torch.inference_mode(False):  # A later call may come from outside it.
                         target = self._staged[ref.storage] = binder.tensor(ref if ref.dense else _extent(ref))
                 source = tensor.detach() if tensor.requires_grad else tensor
-                target.copy_(source.as_strided(target.shape, target.stride()))
+                alike = source.shape == target.shape == ref.shape
+                target.copy_(source if alike else source.as_strided(target.shape, target.stride()))
 
     def run(self, segment: int = 0, observer: Observer | None = None, constants: Hashable = None) -> None:
         """`constants` are the numbers that calls read as they run, if there are any."""
         if observer is None and torch.autograd._profiler_enabled():
             observer = _label
-        if torch.is_autocast_enabled(self._device.type):  # The casts are in the plan already.
-            with torch.autocast(self._device.type, enabled=False):
+        if torch.is_autocast_enabled(self._device_type):  # The casts are in the plan already.
+            with torch.autocast(self._device_type, enabled=False):
                 return self.run(segment, observer, constants)
         try:
-            with torch.inference_mode(), self._paging:
+            with inference_mode(), self._paging:
                 if observer is not None:
                     self._run_observed(segment, observer)
                 elif segment in self._replays:
@@ -75,8 +78,11 @@ class Runner:
                 else:
                     self._run_plain(segment)
         finally:
-            late = self._binder.late
-            torch.autograd.graph.increment_version([*self._versioned, *(late[s] for s in self._mutated if s in late)])
+            if self._versioned:
+                torch.autograd.graph.increment_version(self._versioned)
+            if self._mutated:
+                late = self._binder.late
+                torch.autograd.graph.increment_version([late[s] for s in self._mutated if s in late])
 
     def read(self, refs: Sequence[Ref]) -> list[Tensor]:
         """Outputs, as tensors that own their memory."""
@@ -96,11 +102,17 @@ class Runner:
             raise
 
     def _run_observed(self, segment: int, observer: Observer) -> None:
-        for step, calls in zip(self.plan.steps, self._binder.calls, strict=True):
-            if step.segment == segment:
-                with observer(step):
-                    for thunk in calls:
-                        thunk()
+        started = 0
+        try:
+            for step, calls in zip(self.plan.steps, self._binder.calls, strict=True):
+                if step.segment == segment:
+                    started += len(calls)
+                    with observer(step):
+                        for thunk in calls:
+                            thunk()
+        except BaseException as error:
+            self._explain(error, segment, started)
+            raise
 
     def _explain(self, error: BaseException, segment: int, started: int) -> None:
         changed = False
