@@ -1,7 +1,7 @@
 """The models that nntorch is measured and checked on, with random weights and data.
 
 `build(name)` gives `(model, batch)`, and `model(*batch)` is the loss. FULL holds the sizes for figures of memory and
-speed; SMALL holds sizes at which comparing every number with plain PyTorch is quick.
+speed, and OTHERS further models and batch sizes to time. SMALL holds sizes at which comparing every number with plain PyTorch is quick.
 """
 
 from collections.abc import Callable
@@ -93,6 +93,12 @@ def imagenet(name: str, *, batch: int, side: int) -> Workload:
     return _on_images(get_model(name), (batch, 3, side, side), classes=1000)
 
 
+def from_timm(name: str, *, batch: int, side: int) -> Workload:
+    import timm
+
+    return _on_images(timm.create_model(name), (batch, 3, side, side), classes=1000)
+
+
 def lstm(*, vocabulary: int, width: int, batch: int, length: int) -> Workload:
     tokens, labels = torch.randint(vocabulary, (2, batch, length))
     return WithCrossEntropy(LstmLanguageModel(vocabulary, width)), (tokens, labels)
@@ -113,12 +119,17 @@ def encoder(kind: str, *, batch: int, length: int, **config: Any) -> Workload:
     return on_text(net, input_ids=tokens, attention_mask=mask, labels=torch.randint(2, (batch,)))
 
 
+def translator(kind: str, *, batch: int, source: int, target: int, **config: Any) -> Workload:
+    net = transformer("Seq2SeqLM", kind, **config)
+    inputs, labels = (torch.randint(3, net.config.vocab_size, (batch, length)) for length in (source, target))
+    return on_text(net, input_ids=inputs, labels=labels)
+
+
 def small_bart() -> Workload:
     config = {"vocab_size": 300, "d_model": 32}
     for stack in ("encoder", "decoder"):
         config |= {f"{stack}_layers": 2, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 64}
-    net = transformer("Seq2SeqLM", "bart", **config)
-    return on_text(net, input_ids=torch.randint(3, 300, (3, 12)), labels=torch.randint(3, 300, (3, 7)))
+    return translator("bart", batch=3, source=12, target=7, **config)
 
 
 _NARROW: dict[str, Any] = {
@@ -152,6 +163,20 @@ FULL: dict[str, Callable[[], Workload]] = {
     "gpt2": partial(decoder, "gpt2", batch=4, length=256),
 }
 
+_LLAMA = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
+OTHERS: dict[str, Callable[[], Workload]] = {
+    "resnet50": partial(from_timm, "resnet50", batch=8, side=160),
+    "convnext_nano": partial(from_timm, "convnext_nano", batch=8, side=160),
+    "efficientnet_b0": partial(from_timm, "efficientnet_b0", batch=16, side=160),
+    "regnety_008": partial(from_timm, "regnety_008", batch=16, side=160),
+    "vit_small": partial(from_timm, "vit_small_patch16_224", batch=4, side=224),
+    "swin_tiny": partial(from_timm, "swin_tiny_patch4_window7_224", batch=4, side=224),
+    "llama": partial(decoder, "llama", batch=2, length=384, **_LLAMA),
+    "t5": partial(translator, "t5", batch=4, source=96, target=48, decoder_start_token_id=0, use_cache=False),
+    "resnet18-batch2": partial(imagenet, "resnet18", batch=2, side=224),
+    "distilbert-batch1": partial(encoder, "distilbert", batch=1, length=128),
+}
+
 SMALL: dict[str, Callable[[], Workload]] = {
     "small-lenet": lenet,
     "small-resnet18": partial(imagenet, "resnet18", batch=8, side=64),
@@ -168,7 +193,7 @@ SMALL: dict[str, Callable[[], Workload]] = {
 
 def build(name: str) -> Workload:
     """The same weights and batch on every call, with the model in train mode."""
-    make = FULL[name] if name in FULL else SMALL[name]
+    make = (FULL | OTHERS | SMALL)[name]
     torch.manual_seed(0)
     model, batch = make()
     model.train()
