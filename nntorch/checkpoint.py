@@ -18,7 +18,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nntorch.files import PathLike, replacing
+from nntorch.layers.part import WHOLE, Part
 from nntorch.network.node import SCALE, LayerNode
+from nntorch.partition.held import held_by
+from nntorch.partition.saving import write_whole
 
 FORMAT_VERSION = 1
 VERSION_KEY, STATE_KEY, TRAINING = "nntorch_checkpoint", "state", "training:"
@@ -72,8 +75,35 @@ def _aliases(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
     return list(found.values())
 
 
-def _weight_shapes(optimizer: Optimizer) -> list[list[list[int]]]:
-    return [[list(weight.shape) for weight in group["params"]] for group in optimizer.param_groups]
+def _parts(model: nn.Module) -> dict[int, Part]:
+    """By the id of each tensor that a partitioned model holds only a part of."""
+    return held.parts if (held := held_by(model)) else {}
+
+
+def _whole_shape(tensor: Tensor, parts: Mapping[int, Part]) -> tuple[int, ...]:
+    return parts.get(id(tensor), WHOLE).whole_shape(tensor.shape)
+
+
+def _optimizes(optimizer: Optimizer, parts: Mapping[int, Part]) -> list[Any]:
+    shapes = [[list(_whole_shape(weight, parts)) for weight in group["params"]] for group in optimizer.param_groups]
+    return [type(optimizer).__name__, shapes]
+
+
+def _state_in_parts(
+    optimizer: Optimizer, saved: Mapping[str, Any], parts: Mapping[int, Part]
+) -> Iterator[tuple[Any, Tensor, Part]]:
+    """Each value of a `state_dict` of the optimizer that belongs to a part of a weight, with that weight and part."""
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    for number, weight in zip(numbers, (w for group in optimizer.param_groups for w in group["params"]), strict=True):
+        if id(weight) in parts:
+            yield from ((value, weight, parts[id(weight)]) for value in saved["state"].get(number, {}).values())
+
+
+def _cannot_divide(optimizer: Optimizer) -> CheckpointError:
+    return CheckpointError(
+        f"{type(optimizer).__name__} has state that is not shaped like its weight, so it cannot be divided with it. "
+        "Leave the optimizer out."
+    )
 
 
 def save_checkpoint(
@@ -83,17 +113,33 @@ def save_checkpoint(
     scheduler: LRScheduler | None = None,
     progress: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write atomically. With an optimizer, the random state is saved too. `progress` is the caller's own numbers."""
+    """Write atomically. With an optimizer, the random state is saved too. `progress` is the caller's own numbers.
+
+    All ranks of a partitioned network call it, and rank 0 writes what the whole network would.
+    """
     state: dict[str, Any] = {"progress": progress or {}}
+    parts = _parts(model)
     if optimizer is not None:
         state["optimizer"] = optimizer.state_dict()
-        state["optimizes"] = [type(optimizer).__name__, _weight_shapes(optimizer)]
+        state["optimizes"] = _optimizes(optimizer, parts)
+        for value, weight, part in _state_in_parts(optimizer, state["optimizer"], parts):
+            if isinstance(value, Tensor) and value.ndim:
+                if value.shape != weight.shape:
+                    raise _cannot_divide(optimizer)
+                parts[id(value)] = part
         state["random"] = torch.get_rng_state()
         state["cuda_random"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     if scheduler is not None:
         state["scheduler"] = scheduler.state_dict()
     tensors = {keys[0]: tensor for tensor, keys in _aliases(model)}
     metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION), STATE_KEY: json.dumps(_encode(state, tensors))}
+    if held := held_by(model):
+        write_whole(held.team, tensors, parts, Path(path), lambda whole: _write(path, whole, metadata))
+    else:
+        _write(path, tensors, metadata)
+
+
+def _write(path: PathLike, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as partial:
         try:
             save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, partial, metadata)
@@ -132,6 +178,7 @@ def _match(model: nn.Module, paths: list[Path]) -> tuple[LoadReport, Callable[[]
     targets = {key.removeprefix("0#"): (tensor, keys[0]) for tensor, keys in _aliases(model) for key in keys}
     chosen: dict[str, tuple[Path, str, Tensor, bool]] = {}
     unused: dict[str, None] = {}
+    parts = _parts(model)
     for path in paths:
         for key, (shape, floating) in _header(path)[0].items():
             if key.removeprefix("0#") not in targets:
@@ -139,8 +186,8 @@ def _match(model: nn.Module, paths: list[Path]) -> tuple[LoadReport, Callable[[]
                 continue
             tensor, name = targets[key.removeprefix("0#")]
             quantizes = floating and not tensor.is_floating_point() and name.removeprefix("0#") + SCALE in targets
-            if shape != tensor.shape:
-                raise CheckpointError(f"{path} has {key} of the shape {shape}; the model's is {tuple(tensor.shape)}.")
+            if shape != (needed := _whole_shape(tensor, parts)):
+                raise CheckpointError(f"{path} has {key} of the shape {shape}; the model's is {needed}.")
             if floating != tensor.is_floating_point() and not (quantizes or tensor.is_complex()):
                 kind = "floating" if floating else "integer"
                 raise CheckpointError(f"{path} has {kind} values for {key}; the model's is {tensor.dtype}.")
@@ -156,6 +203,7 @@ def _match(model: nn.Module, paths: list[Path]) -> tuple[LoadReport, Callable[[]
             own = {name: rest for name, (source, *rest) in chosen.items() if source == path and name not in derived}
             for name, values in zip(own, _read(path, (chosen[name][1] for name in own)), strict=True):
                 _, _, tensor, quantizes = chosen[name]
+                values = parts.get(id(tensor), WHOLE).of(values)
                 holder, _, leaf = name.rpartition(".")
                 if quantizes and isinstance(node := model.get_submodule(holder), LayerNode):
                     node.set_weights({leaf: values})
@@ -188,6 +236,25 @@ def read_progress(path: PathLike) -> dict[str, Any]:
     return _state(Path(path), str).get("progress", {})
 
 
+class _Stored(str):
+    """The key of a tensor that is not read yet."""
+
+
+def _read_state(
+    path: Path, keys: list[str], optimizer: Optimizer, saved: Mapping[str, Any], parts: Mapping[int, Part]
+) -> dict[str, Tensor]:
+    divided = {key: rest for key, *rest in _state_in_parts(optimizer, saved, parts) if isinstance(key, _Stored)}
+    tensors = {}
+    for key, tensor in zip(keys, _read(path, keys), strict=True):
+        if key in divided and tensor.ndim:
+            weight, part = divided[key]
+            if tensor.shape != part.whole_shape(weight.shape):
+                raise _cannot_divide(optimizer)
+            tensor = part.of(tensor)
+        tensors[key] = tensor.clone(memory_format=torch.contiguous_format)
+    return tensors
+
+
 def load_checkpoint(
     path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, scheduler: LRScheduler | None = None
 ) -> dict[str, Any]:
@@ -200,16 +267,16 @@ def load_checkpoint(
             "load_weights loads the names that match."
         )
     keys: list[str] = []
-    outline = _state(path, keys.append)
+    outline, parts = _state(path, lambda key: keys.append(key) or _Stored(key)), _parts(model)  # type: ignore[func-returns-value]
     for part, wanted in (("optimizer", optimizer), ("scheduler", scheduler)):
         if wanted is not None and part not in outline:
             raise CheckpointError(f"{path} was saved without the state of a {part}.")
-    if optimizer is not None and outline["optimizes"] != [type(optimizer).__name__, _weight_shapes(optimizer)]:
+    if optimizer is not None and outline["optimizes"] != _optimizes(optimizer, parts):
         raise CheckpointError(
             f"{path} has the state of a {outline['optimizes'][0]}, which is not this {type(optimizer).__name__} "
             "or is over other weights."
         )
-    tensors = {key: tensor.clone() for key, tensor in zip(keys, _read(path, keys), strict=True)} if optimizer else {}
+    tensors = _read_state(path, keys, optimizer, outline["optimizer"], parts) if optimizer else {}
     state = _state(path, tensors.get)
     load()
     if optimizer is not None:

@@ -27,6 +27,8 @@ class Node:
     kernels: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
     outputs: tuple[Output, ...] = ()
+    #: The rank that runs it, in a model that is partitioned.
+    partition: int | None = None
 
 
 class Flow(NamedTuple):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nntorch.layers.base import Example, Layer, Pointwise, register_layer
+from nntorch.layers.part import WHOLE, Part
 from nntorch.layers.properties import Rate, convert
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -59,5 +60,5 @@ class Dropout(Pointwise):
 
     examples = (Example((3, 4), dropout_rate=0.3),)
 
-    def forward(self, x: Tensor, *, training: bool) -> Tensor:
-        return F.dropout(x, self.dropout_rate, training)
+    def forward(self, x: Tensor, *, training: bool, part: Part = WHOLE) -> Tensor:
+        return part.dropout(x, self.dropout_rate, training)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nntorch.layers.base import Example, Layer, Outputs, Weighted, register_layer, require_rank
+from nntorch.layers.part import WHOLE, Part
 from nntorch.layers.properties import Count, NonNegative, Rate
 from nntorch.layers.weight import Initializer, Weight
 
@@ -137,6 +138,7 @@ class MultiHeadAttention(Weighted):
         visible: Tensor | None,
         dropout: float,
         weights: dict[str, Tensor],
+        part: Part = WHOLE,
     ) -> Outputs:
         query, key, value = heads
         mask = visible
@@ -144,26 +146,30 @@ class MultiHeadAttention(Weighted):
             require_rank(inputs[3], "heads", "query time", "key time")
             mask = inputs[3] if visible is None else inputs[3].masked_fill(~visible, -math.inf)
         extra: tuple[Tensor, ...] = ()
-        if self.return_attention_weight == "none":
+        if self._is_fused(dropout, part):
             mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, self.causal_mask and mask is None)
         else:
             scores = query @ key.transpose(-1, -2) / math.sqrt(key.shape[-1])
             if mask is not None:
                 scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
             before = scores.softmax(-1)
-            after = F.dropout(before, dropout)
+            after = part.dropout(before, dropout, True)
             mixed, shown = after @ value, before if self.return_attention_weight == "before" else after
-            extra = (shown.mean(1, keepdim=inputs[0].ndim == 4) if self.average_attention_weight else shown,)
+            if self.return_attention_weight != "none":
+                extra = (shown.mean(1, keepdim=inputs[0].ndim == 4) if self.average_attention_weight else shown,)
         y = F.linear(mixed.transpose(1, 2).flatten(2), weights["output_weight"], weights.get("output_bias"))
         return (y.unsqueeze(1) if inputs[0].ndim == 4 else y, *extra)
 
-    def forward(self, *inputs: Tensor, training: bool, **weights: Tensor) -> Outputs:
-        visible = None
+    def _is_fused(self, dropout: float, part: Part) -> bool:
+        """The fused kernel gives no weights, and would draw for a part as if it were the whole batch."""
+        return self.return_attention_weight == "none" and not (dropout and part.of_batch)
+
+    def forward(self, *inputs: Tensor, training: bool, part: Part = WHOLE, **weights: Tensor) -> Outputs:
+        visible, dropout = None, self.dropout_rate if training else 0.0
         # Without a mask input the fused kernel masks causally by itself.
-        if self.causal_mask and (len(inputs) == 4 or self.return_attention_weight != "none"):
+        if self.causal_mask and (len(inputs) == 4 or not self._is_fused(dropout, part)):
             visible = _visible(torch.arange(inputs[0].shape[-2], device=inputs[0].device), inputs[1].shape[-2])
-        dropout = self.dropout_rate if training else 0.0
-        return self._attend(inputs, self._heads(inputs, weights), visible, dropout, weights)
+        return self._attend(inputs, self._heads(inputs, weights), visible, dropout, weights, part)
 
     def caches(self, *inputs: Tensor) -> dict[str, tuple[int, ...]]:
         return {

@@ -2,12 +2,13 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from torch import Tensor
 
+from nntorch.layers.part import Division, Part
 from nntorch.layers.properties import INTERNAL, NonNegative, per_class
 from nntorch.layers.weight import Initializer, Weight
 
@@ -38,6 +39,9 @@ class Layer:
     - `calc_gradient(self, grad, *inputs, **weights)`, which returns a dict of gradients by weight name.
 
     There `grad` is the output's gradient, or a tuple of them if there are several outputs.
+
+    In a partitioned network, a `forward` with the keyword `part=WHOLE` is told which `Part` it computes. It then
+    answers for its own random draws and for statistics over the batch.
     """
 
     #: Set in networks from INI files, where every tensor is batch:channel:height:width.
@@ -72,6 +76,16 @@ class Layer:
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "causal", "mixed"]:
         """What a position of `axis` in the output depends on: the same position, those up to it, or any."""
         return "mixed"
+
+    def divides_batch(self, *inputs: Tensor) -> bool:
+        """Whether ranks can each run it on some of the samples."""
+        return not self.couples_samples or takes_part(type(self))
+
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        """The ways in which ranks can each compute some of its features, the best first."""
+        for axis in range(1, min((x.ndim for x in inputs), default=0)):
+            if self.along(axis, *inputs) == "apart":
+                yield Division(axis, tuple(axis if x.shape[axis] > 1 else None for x in inputs))
 
     def with_four_axes(self, *inputs: Tensor) -> Self:
         """The layer that does the same to these inputs once they are padded by `four_axis_shape`."""
@@ -146,6 +160,12 @@ def register_layer(name: str, *aliases: str) -> Callable[[type[L]], type[L]]:
 def context_keys(cls: type[Layer]) -> tuple[str, ...]:
     """Which of `training` and `batch` the layer's forward asks for."""
     return tuple(key for key in ("training", "batch") if key in inspect.signature(cls.forward).parameters)
+
+
+@per_class
+def takes_part(cls: type[Layer]) -> bool:
+    found = inspect.signature(cls.forward).parameters.get("part")
+    return found is not None and isinstance(found.default, Part)
 
 
 def as_tuple(outputs: Any) -> tuple[Tensor, ...]:

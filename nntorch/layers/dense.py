@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Literal, Self
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from nntorch.layers.base import Example, Weighted, register_layer
+from nntorch.layers.part import Division
 from nntorch.layers.properties import Count, DType, Positive, Shape
 from nntorch.layers.quantized import Quantized
 from nntorch.layers.weight import Weight
@@ -56,6 +58,9 @@ class FullyConnected(Weighted):
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
         return "apart" if axis < inputs[0].ndim - 1 else "mixed"
 
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        yield Division(-1, (None,), {"weight": 0, "bias": 0, "lora_b": 0})
+
 
 @register_layer("embedding")
 class Embedding(Weighted):
@@ -83,6 +88,9 @@ class Embedding(Weighted):
 
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart"]:
         return "apart"
+
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        yield Division(-1, (None,), {"weight": 1})
 
     def four_axis_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (1, 1, math.prod(shape))

@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +24,11 @@ def _tensors(result: Any) -> Iterator[Tensor]:
     elif isinstance(result, Mapping | tuple | list):
         for item in result.values() if isinstance(result, Mapping) else result:
             yield from _tensors(item)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    """Up to rounding. A NaN says nothing, so it counts as a difference."""
+    return bool((a - b).abs().max() <= 1e-4 * a.abs().max())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +51,8 @@ class Wrapped(Layer):
 
     def infer(self, *inputs: Tensor, **keywords: Any) -> tuple[Tensor, ...]:
         # Real zeros rather than meta tensors: modules may be lazy, or hold tensors that they never registered.
-        like = next((tensor for tensor in self.tensors().values() if tensor.is_floating_point()), torch.empty(0))
-        zeros = [like.new_zeros(2, *x.shape[1:], dtype=None if x.is_floating_point() else x.dtype) for x in inputs]
-        modes = [(module, module.training) for module in self.module.modules()]
-        try:
-            with torch.no_grad():
-                self.module.eval()
-                outputs = self._on_floats_or_indices(zeros)
-        finally:
-            for module, training in modes:
-                module.training = training
+        with self._trying(training=False):
+            outputs = self._on_floats_or_indices(self._zeros(2, inputs))
         if not outputs or any(y.ndim == 0 for y in outputs):
             raise ValueError("the module must return tensors that have the batch on axis 0")
         # An output such as an LSTM's final state has its batch elsewhere, and keeps its shape.
@@ -63,12 +62,52 @@ class Wrapped(Layer):
             for shape, y in zip(shapes, outputs, strict=True)
         )
 
-    def _on_floats_or_indices(self, zeros: list[Tensor]) -> tuple[Tensor, ...]:
+    def divides_batch(self, *inputs: Tensor) -> bool:
+        """A module declares nothing, so it is tried in training mode, on four samples and on the last two of them."""
+        batch = self._zeros(4, inputs)
+        if batch[0].is_meta:
+            return True
+        device, own = batch[0].device, torch.Generator(batch[0].device).manual_seed(0)
+        # Below 2, so that as indices they are 0 or 1.
+        batch = [
+            x.uniform_(0, 2, generator=own) if x.is_floating_point() else x.random_(2, generator=own) for x in batch
+        ]
+        buffers = dict(self.module.named_buffers())
+        copies = {name: buffer.clone() for name, buffer in buffers.items()}
+        state = torch.get_rng_state if device.type == "cpu" else partial(torch.cuda.get_rng_state, device)
+        with self._trying(training=True), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            before = state()
+            try:
+                whole, last = (self._on_floats_or_indices([x[start:] for x in batch], **copies) for start in (0, 2))
+            except (ValueError, RuntimeError, IndexError):
+                return False
+            if not torch.equal(before, state()) or not all(map(torch.equal, copies.values(), buffers.values())):
+                return False
+        return all(
+            a[2:].shape == b.shape and _alike(a[2:].double(), b.double()) for a, b in zip(whole, last, strict=True)
+        )
+
+    def _zeros(self, batch: int, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        like = next((tensor for tensor in self.tensors().values() if tensor.is_floating_point()), torch.empty(0))
+        return [like.new_zeros(batch, *x.shape[1:], dtype=None if x.is_floating_point() else x.dtype) for x in inputs]
+
+    @contextmanager
+    def _trying(self, training: bool) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.module.modules()]
+        try:
+            with torch.no_grad():
+                self.module.train(training)
+                yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def _on_floats_or_indices(self, zeros: list[Tensor], /, **replaced: Tensor) -> tuple[Tensor, ...]:
         """An input's shape is declared but its type is not, and a module such as nn.Embedding refuses floats."""
         try:
-            return self.forward(*zeros)
+            return self.forward(*zeros, **replaced)
         except RuntimeError as on_floats:
             try:
-                return self.forward(*(x.long() for x in zeros))
+                return self.forward(*(x.long() for x in zeros), **replaced)
             except RuntimeError:
                 raise on_floats from None

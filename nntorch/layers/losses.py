@@ -1,6 +1,6 @@
 """Layers that take a label."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nntorch.layers.base import Example, Layer, register_layer
+from nntorch.layers.part import Division
 from nntorch.layers.properties import Count
 from nntorch.layers.weight import Weight
 
@@ -25,6 +26,8 @@ class Loss(Layer):
     casts_inputs = False
     #: A label may also be int64 class indices, without the output's last axis.
     takes_indices: ClassVar[bool] = False
+    #: The loss is the mean of the samples' losses, so ranks can each take some samples.
+    averages: ClassVar[bool] = False
 
     loss: ClassVar[Callable[..., Tensor]]
 
@@ -34,10 +37,18 @@ class Loss(Layer):
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
         return "apart" if axis < inputs[0].ndim - 1 else "mixed"
 
+    def divides_batch(self, *inputs: Tensor) -> bool:
+        return self.averages
+
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        return iter(())
+
 
 @register_layer("mse")
 class MeanSquaredError(Loss):
     """The mean of (x - label) ** 2 over all elements."""
+
+    averages = True
 
     def loss(self, x: Tensor, label: Tensor) -> Tensor:
         return F.mse_loss(x, label.to(x.dtype))
@@ -51,6 +62,7 @@ class CrossSoftmax(Loss):
     """
 
     takes_indices = True
+    averages = True
 
     def forward(self, x: Tensor) -> Tensor:
         return x.softmax(-1)
@@ -65,6 +77,8 @@ class CrossSoftmax(Loss):
 class CrossSigmoid(Loss):
     """The mean binary cross entropy of sigmoid(x) over all elements. Inference gives sigmoid(x)."""
 
+    averages = True
+
     def forward(self, x: Tensor) -> Tensor:
         return x.sigmoid()
 
@@ -75,6 +89,8 @@ class CrossSigmoid(Loss):
 @register_layer("kld")
 class KullbackLeibler(Loss):
     """sum(label * log(label / x)) / batch, where x and the label are probabilities, as after a softmax."""
+
+    averages = True
 
     def loss(self, x: Tensor, label: Tensor) -> Tensor:
         label = label.to(x.dtype)

@@ -1,6 +1,7 @@
 """Batch and layer normalization."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nntorch.layers.base import Example, Layer, padded_axis, register_layer, sample_axis
+from nntorch.layers.part import WHOLE, Division, Part
 from nntorch.layers.properties import NonNegative, Positive, Rate
 from nntorch.layers.weight import Initializer, Weight
 
@@ -59,22 +61,48 @@ class BatchNormalization(_Normalization):
         }
 
     def forward(
-        self, x: Tensor, *, moving_mean: Tensor, moving_variance: Tensor, gamma: Tensor, beta: Tensor, training: bool
+        self,
+        x: Tensor,
+        *,
+        moving_mean: Tensor,
+        moving_variance: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
+        training: bool,
+        part: Part = WHOLE,
     ) -> Tensor:
-        axis = self._axis(x)
+        # A part with one channel must not change the default axis.
+        axis = part.axis % x.ndim or self._axis(x)
         last = 1 < axis == x.ndim - 1
         moved = x.flatten(0, -2) if last else x if axis == 1 else x.movedim(axis, 1)
         if training:
-            # torch's own update would use the unbiased variance.
-            y, mean, inverse_deviation = torch.native_batch_norm(
-                moved, gamma, beta, None, None, True, 0.0, self.epsilon
+            y, mean, variance = (
+                self._over_ranks(moved, gamma, beta, part) if part.of_batch else self._over_batch(moved, gamma, beta)
             )
-            variance = (inverse_deviation.detach().pow(-2) - self.epsilon).clamp_min(0)
             moving_mean.lerp_(mean.detach().to(moving_mean.dtype), 1 - self.momentum)
             moving_variance.lerp_(variance.to(moving_variance.dtype), 1 - self.momentum)
         else:
             y = F.batch_norm(moved, moving_mean, moving_variance, gamma, beta, eps=self.epsilon)
         return y.view(x.shape) if last else y if axis == 1 else y.movedim(1, axis)
+
+    def _over_batch(self, x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # torch's own update would use the unbiased variance.
+        y, mean, inverse_deviation = torch.native_batch_norm(x, gamma, beta, None, None, True, 0.0, self.epsilon)
+        return y, mean, (inverse_deviation.detach().pow(-2) - self.epsilon).clamp_min(0)
+
+    def _over_ranks(self, x: Tensor, gamma: Tensor, beta: Tensor, part: Part) -> tuple[Tensor, Tensor, Tensor]:
+        axes, channels = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+        count = x.numel() // len(gamma) // part.size * part.total
+        wide = x.to(torch.promote_types(x.dtype, gamma.dtype))
+        mean = part.sum(wide.sum(axes)) / count
+        centred = wide - mean.view(channels)
+        variance = part.sum(centred.square().sum(axes)) / count
+        y = centred * (gamma * (variance + self.epsilon).rsqrt()).view(channels) + beta.view(channels)
+        return y.to(x.dtype), mean, variance.detach()
+
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        axis = self._axis(inputs[0])
+        yield Division(axis, (axis,), dict.fromkeys(self.weights(*inputs), 0))
 
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
         return "mixed" if axis == self._axis(inputs[0]) else "apart"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nntorch.layers.base import Example, Layer, register_layer, require_rank
+from nntorch.layers.part import WHOLE, Part
 from nntorch.layers.properties import NonNegative, Rate
 from nntorch.layers.spatial import IMAGE
 
@@ -47,6 +48,9 @@ class Input(Layer):
     def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
         return "mixed" if self.normalization or self.standardization else "apart"
 
+    def divides_batch(self, *inputs: Tensor) -> bool:
+        return not self.normalization
+
 
 @register_layer("preprocess_flip")
 class Flip(Layer):
@@ -56,11 +60,12 @@ class Flip(Layer):
 
     examples = (Example((2, 3, 4)),)
 
-    def forward(self, x: Tensor, *, training: bool) -> Tensor:
+    def forward(self, x: Tensor, *, training: bool, part: Part = WHOLE) -> Tensor:
         require_rank(x, *IMAGE)
         for direction, axis in (("horizontal", 3), ("vertical", 2)):
             if training and direction in self.flip_direction:
-                x = torch.where(torch.rand(x.shape[0], 1, 1, 1, device=x.device) < 0.5, x.flip(axis), x)
+                chance = part.draw(torch.empty(x.shape[0], 1, 1, 1, device=x.device), Tensor.uniform_)
+                x = torch.where(chance < 0.5, x.flip(axis), x)
         return x
 
 
@@ -73,12 +78,13 @@ class Translate(Layer):
     casts_inputs = False
     examples = (Example((2, 4, 4), random_translate=0.3),)
 
-    def forward(self, x: Tensor, *, training: bool) -> Tensor:
+    def forward(self, x: Tensor, *, training: bool, part: Part = WHOLE) -> Tensor:
         require_rank(x, *IMAGE)
         if not training or not self.random_translate:
             return x
         # The grid spans 2 units, from -1 to 1.
-        shift = x.new_empty(x.shape[0], 2, 1).uniform_(-2 * self.random_translate, 2 * self.random_translate)
+        reach = 2 * self.random_translate
+        shift = part.draw(x.new_empty(x.shape[0], 2, 1), lambda blank: blank.uniform_(-reach, reach))
         unit = torch.eye(2, dtype=x.dtype, device=x.device).expand(x.shape[0], 2, 2)
         grid = F.affine_grid(torch.cat([unit, shift], 2), list(x.shape), align_corners=False)
         return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)

@@ -1,7 +1,8 @@
 """Recurrent layers and their cells. Weights have torch's shapes and gate orders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from nntorch.layers.activation import ACTIVATIONS, ActivationName
 from nntorch.layers.base import Example, Weighted, register_layer, require_rank
+from nntorch.layers.part import WHOLE, Division, Part
 from nntorch.layers.properties import Count, Index, Rate
 from nntorch.layers.weight import Weight
 
@@ -19,7 +21,7 @@ REVERSE = "reverse_"
 
 @dataclass(frozen=True, kw_only=True)
 class _Recurrence(Weighted):
-    """One step of a recurrence, and its weights."""
+    """One step of a recurrence, and its weights. A part of the units reads all of h, but only its own c."""
 
     unit: Count
     hidden_state_activation: ActivationName = "tanh"
@@ -42,15 +44,16 @@ class _Recurrence(Weighted):
     def project(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
         return F.linear(x, weights["weight_ih"], weights.get("bias_h", weights.get("bias_ih")))
 
-    def advance(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
+    def advance(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor | None, part: Part) -> State:
         return (ACTIVATIONS[self.hidden_state_activation](projected + F.linear(state[0], weight, bias)),)
 
-    def step(self, projected: Tensor, state: State, weights: dict[str, Tensor], training: bool) -> State:
-        hidden, *rest = self.advance(projected, state, weights["weight_hh"], weights.get("bias_hh"))
-        return (F.dropout(hidden, getattr(self, "dropout_rate", 0.0), training), *rest)
+    def step(self, projected: Tensor, state: State, weights: dict[str, Tensor], training: bool, part: Part) -> State:
+        hidden, *rest = self.advance(projected, state, weights["weight_hh"], weights.get("bias_hh"), part)
+        return (part.dropout(hidden, getattr(self, "dropout_rate", 0.0), training), *rest)
 
-    def zero_state(self, x: Tensor) -> State:
-        return (x.new_zeros(*x.shape[:-1], self.unit),) * self.state_size
+    def zero_state(self, x: Tensor, part: Part) -> State:
+        zeros = x.new_zeros(*x.shape[:-1], self.unit)
+        return zeros, *[part.features_of(zeros)] * (self.state_size - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +70,7 @@ class _LstmStep(_Gated):
     gates = (0, 1, 2, 3)
     state_size = 2
 
-    def advance(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
+    def advance(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor | None, part: Part) -> State:
         gate, squash = self.activations
         i, f, g, o = (projected + F.linear(state[0], weight, bias)).chunk(4, -1)
         cell = gate(f) * state[1] + gate(i) * squash(g)
@@ -80,9 +83,9 @@ class _GruStep(_Gated):
 
     gates = (1, 0, 2)
 
-    def advance(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
+    def advance(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor | None, part: Part) -> State:
         gate, squash = self.activations
-        (hidden,), sizes = state, [2 * self.unit, self.unit]
+        (hidden,), sizes = state, [2 * len(weight) // 3, len(weight) // 3]
         x_gates, x_new = projected.split(sizes, -1)
         if self.reset_after:
             h_gates, h_new = F.linear(hidden, weight, bias).split(sizes, -1)
@@ -93,7 +96,7 @@ class _GruStep(_Gated):
             b_gates, b_new = (None, None) if bias is None else bias.split(sizes)
             r, z = map(gate, (x_gates + F.linear(hidden, w_gates, b_gates)).chunk(2, -1))
             new = squash(x_new + F.linear(r * hidden, w_new, b_new))
-        return (new + z * (hidden - new),)
+        return (new + z * (part.features_of(hidden) - new),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,15 +118,15 @@ class _Sequence(_Recurrence):
         require_rank(steps, "time", "features")
         return steps
 
-    def run(self, x: Tensor, weights: dict[str, Tensor], training: bool) -> Tensor:
+    def run(self, x: Tensor, weights: dict[str, Tensor], training: bool, part: Part) -> Tensor:
         """(batch, time, features) to every hidden state, or to the final ones."""
         results = []
         for prefix in self.directions:
             own = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
             order = -1 if prefix else 1
-            state, hidden = self.zero_state(x[:, 0]), []
+            state, hidden = self.zero_state(x[:, 0], part), []
             for projected in self.project(x, own).unbind(1)[::order]:
-                state = self.step(projected, state, own, training)
+                state = self.step(projected, state, own, training, part)
                 hidden.append(state[0])
             results.append(torch.stack(hidden[::order], 1) if self.return_sequences else state[0])
         return torch.cat(results, -1) if len(results) > 1 else results[0]
@@ -131,8 +134,8 @@ class _Sequence(_Recurrence):
     def _shaped_like(self, x: Tensor, y: Tensor) -> Tensor:
         return y.view(y.shape[0], 1, -1, y.shape[-1]) if x.ndim == 4 else y
 
-    def forward(self, x: Tensor, *, training: bool, **weights: Tensor) -> Tensor:
-        return self._shaped_like(x, self.run(self._steps(x), weights, training))
+    def forward(self, x: Tensor, *, training: bool, part: Part = WHOLE, **weights: Tensor) -> Tensor:
+        return self._shaped_like(x, self.run(self._steps(x), weights, training, part))
 
     def infer(self, *inputs: Tensor, **keywords: Any) -> Tensor:
         # Running the loop would make building as slow as the sequence is long.
@@ -178,10 +181,10 @@ class Lstm(_Sequence, _LstmStep):
     def directions(self) -> tuple[str, ...]:
         return ("", REVERSE) if self.bidirectional else ("",)
 
-    def run(self, x: Tensor, weights: dict[str, Tensor], training: bool) -> Tensor:
+    def run(self, x: Tensor, weights: dict[str, Tensor], training: bool, part: Part) -> Tensor:
         stock = (self.recurrent_activation, self.hidden_state_activation) == ("sigmoid", "tanh")
         if not stock or (training and self.dropout_rate):
-            return super().run(x, weights, training)
+            return super().run(x, weights, training, part)
         flat = []
         for name, weight in weights.items():
             flat += [weight, torch.zeros_like(weight)] if name.endswith("bias_h") else [weight]
@@ -197,11 +200,17 @@ class _Cell(_Recurrence):
     states = 1
     examples = (Example((3,), (4,), unit=4), Example((3,), unit=4, integrate_bias=True))
 
-    def forward(self, x: Tensor, *state: Tensor, training: bool, **weights: Tensor) -> State:
+    def forward(self, x: Tensor, *state: Tensor, training: bool, part: Part = WHOLE, **weights: Tensor) -> State:
         needed = (*x.shape[1:-1], self.unit)
-        if state and (len(state) != self.states or any(part.shape[1:] != needed for part in state)):
+        if state and not part.axis and [each.shape[1:] for each in state] != [needed] * self.states:
             raise ValueError(f"after x it needs nothing, or {self.states} state(s) of {needed} for each sample")
-        return self.step(self.project(x, weights), state or self.zero_state(x), weights, training)
+        return self.step(self.project(x, weights), state or self.zero_state(x, part), weights, training, part)
+
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        activations = (self.hidden_state_activation, getattr(self, "recurrent_activation", None))
+        # A reset gate that comes before the product is needed whole, halfway through the step.
+        if "softmax" not in activations and getattr(self, "reset_after", True) and self.divides_batch(*inputs):
+            yield Division(-1, (None, None, -1)[: len(inputs)], dict.fromkeys(self.weights(*inputs), 0))
 
 
 @register_layer("rnncell")
@@ -256,14 +265,19 @@ class ZoneoutLstmCell(_LstmCell):
         mask = Weight((self.max_timestep * inputs[0].shape[0], self.unit), "ones", "frozen")
         return super().weights(*inputs) | dict.fromkeys(self.masks if self.test else (), mask)
 
-    def step(self, projected: Tensor, state: State, weights: dict[str, Tensor], training: bool) -> State:
+    def divides_batch(self, *inputs: Tensor) -> bool:
+        return not self.test
+
+    def step(self, projected: Tensor, state: State, weights: dict[str, Tensor], training: bool, part: Part) -> State:
         rates = (self.hidden_state_zoneout_rate, self.cell_state_zoneout_rate)
-        stepped, kept = super().step(projected, state, weights, training), []
-        for old, new, rate, name in zip(state, stepped, rates, self.masks, strict=True):
+        stepped, kept = super().step(projected, state, weights, training, part), []
+        for old, new, rate, name in zip(
+            (part.features_of(state[0]), state[1]), stepped, rates, self.masks, strict=True
+        ):
             if self.test:
                 kept.append(old.lerp(new, weights[name].chunk(self.max_timestep)[self.timestep].view(new.shape)))
             elif training and rate:
-                kept.append(old.lerp(new, torch.empty_like(new).bernoulli_(1 - rate)))
+                kept.append(old.lerp(new, part.draw(new, partial(Tensor.bernoulli_, p=1 - rate))))
             else:
                 kept.append(old.lerp(new, 1 - rate))
         return tuple(kept)

@@ -1,7 +1,7 @@
 """Convolution, pooling and other layers over (batch, channel, ...) images and signals."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nntorch.layers.base import Example, Layer, Weighted, register_layer, require_rank
 from nntorch.layers.padding import Padding, fitted_sides, for_pad, sides, symmetric
+from nntorch.layers.part import Division
 from nntorch.layers.properties import Count, Pair, PropertyError, hints
 from nntorch.layers.weight import Weight
 
@@ -60,6 +61,9 @@ class Conv2d(_ImageFilters):
     def forward(self, x: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _convolve(F.conv2d, x, weight, bias, self.stride, self.padding, self.dilation)
 
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        yield Division(1, (None,), {"weight": 0, "bias": 0})
+
 
 @register_layer("conv2dtranspose")
 class Conv2dTranspose(_ImageFilters):
@@ -75,6 +79,9 @@ class Conv2dTranspose(_ImageFilters):
         even = symmetric(cut)
         y = F.conv_transpose2d(x, weight, bias, self.stride, even or 0, dilation=self.dilation)
         return y if even else F.pad(y, [-size for size in for_pad(cut)])
+
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        yield Division(1, (None,), {"weight": 1, "bias": 0})
 
 
 @register_layer("conv1d")
@@ -105,6 +112,9 @@ class Conv1d(Weighted):
     def forward(self, x: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         y = _convolve(F.conv1d, self._signal(x), weight, bias, [self.stride], self.padding, [self.dilation])
         return y.unsqueeze(2) if x.ndim == 4 else y
+
+    def divisions(self, *inputs: Tensor) -> Iterator[Division]:
+        yield Division(1, (None,), {"weight": 0, "bias": 0})
 
     def four_axis_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (shape[0], 1, shape[-1])
@@ -155,6 +165,9 @@ class Pooling2d(Layer):
         inside = F.avg_pool2d(F.pad(x.new_ones(1, 1, *x.shape[2:]), for_pad(added)), window, stride)
         return F.avg_pool2d(F.pad(x, for_pad(added)), window, stride) / inside
 
+    def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
+        return "apart" if axis == 1 else "mixed"
+
 
 @register_layer("upsample2d")
 class Upsample2d(Layer):
@@ -169,6 +182,9 @@ class Upsample2d(Layer):
         require_rank(x, *IMAGE)
         size = (x.shape[2] * self.kernel_size[0], x.shape[3] * self.kernel_size[1])
         return F.interpolate(x, size, mode=self.upsample)
+
+    def along(self, axis: int, *inputs: Tensor) -> Literal["apart", "mixed"]:
+        return "apart" if axis == 1 else "mixed"
 
 
 @register_layer("channel_shuffle")

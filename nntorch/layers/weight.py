@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
 
+from nntorch.layers.part import WHOLE, Part
 from nntorch.layers.properties import convert
 
 #: The most elements in one weight, or in one sample of an input or output.
 MAX_ELEMENTS = 2**34
+#: A part of a weight is drawn about so many elements at a time. torch draws normal numbers in runs of 16.
+_CHUNK, _RUN = 2**18, 16
 
 
 def _uniform(tensor: Tensor, limit_squared: float) -> Tensor:
@@ -74,16 +78,32 @@ class Weight:
         tensor = flat.view(self.file_shape)
         return _reorder(tensor.transpose(0, 1) if self.transposed else tensor, list(self.blocks))
 
-    def create(self, device: torch.device) -> Tensor:
-        tensor = torch.empty(self.shape, device=device)
+    def create(self, device: torch.device, part: Part = WHOLE) -> Tensor:
+        """The first values. A part has those that it would have in the whole, which never exists."""
+        tensor = torch.empty(part.shape_of(self.shape), device=device)
         if tensor.is_meta:
             return tensor
         if not isinstance(self.initializer, str):
             return tensor.fill_(self.initializer)
-        shape = self.file_shape or (1,)
+        shape, size = self.file_shape or (1,), math.prod(self.shape)
         # nntrainer's matrices are [in, out] and its filters [out, in, ...].
-        fans = (shape[0], shape[-1]) if len(shape) <= 2 else (tensor.numel() // shape[0], tensor.numel() // shape[1])
-        return INITIALIZERS[self.initializer](tensor, *fans)
+        fans = (shape[0], shape[-1]) if len(shape) <= 2 else (size // shape[0], size // shape[1])
+        if part.count == 1:
+            return INITIALIZERS[self.initializer](tensor, *fans)
+        rows = torch.arange(self.shape[0], device=device)
+        own = rows if part.axis else part.of(rows)
+        for start, stop in pairwise(_chunk_edges(self.shape[0], size // self.shape[0])):
+            chunk = INITIALIZERS[self.initializer](tensor.new_empty(stop - start, *self.shape[1:]), *fans)
+            inside = (start <= own) & (own < stop)
+            tensor[inside] = part.of(chunk) if part.axis else chunk[own[inside] - start]
+        return tensor
+
+
+def _chunk_edges(rows: int, width: int) -> list[int]:
+    """Each chunk but the last has whole runs, and the last is at least as long as the others."""
+    step = _RUN // math.gcd(_RUN, width)
+    step *= max(1, _CHUNK // (step * width))
+    return [*range(0, max(rows - step + 1, 1), step), rows]
 
 
 def _reorder(tensor: Tensor, order: list[int]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from nntorch.errors import GraphError
 from nntorch.layers.external import Wrapped
+from nntorch.layers.part import WHOLE
+from nntorch.layers.properties import log
 from nntorch.network import weights
 from nntorch.network.node import LayerNode
 from nntorch.network.order import execution_order, node_graph
@@ -18,6 +21,10 @@ from nntorch.network.realizers import realize
 from nntorch.network.shapes import find_signatures
 from nntorch.network.spec import NetworkSpec, NodeSpec
 from nntorch.network.wiring import Wiring, wire
+from nntorch.partition.connectors import Layout, connect
+from nntorch.partition.dividing import Divider
+from nntorch.partition.partition import Partition, agree_on_declarations, cut_weights
+from nntorch.partition.team import Team
 
 Nodes = Mapping[str, LayerNode]
 
@@ -64,6 +71,7 @@ def find_lenders(nodes: Nodes, others: Nodes) -> dict[str, LayerNode]:
     lenders = counterparts(nodes, others)
     for name, lender in lenders.items():
         weights.require_alike(nodes[name], lender, "shares from the other network's")
+        weights.require_same_parts(nodes[name], lender)
     return lenders
 
 
@@ -75,13 +83,15 @@ def _check_kept(nodes: Nodes, earlier: Nodes) -> None:
                     f"Node {before.spec} would need a {key} of {weight.shape}, but has one of "
                     f"{before.declared[key].shape}. Nothing was changed; make a new Network for new weights."
                 )
+        weights.require_same_parts(nodes[name], before)
 
 
 def _check_memory(nodes: Sequence[LayerNode]) -> None:
     """The system grants such an allocation piece by piece, and kills the process while it fills them."""
     sizes = {
         node: sum(
-            math.prod(weight.shape) * (node.precision.storage(weight, node.spec) or torch.float32).itemsize
+            math.prod(node.parts.get(name, WHOLE).shape_of(weight.shape))
+            * (node.precision.storage(weight, node.spec) or torch.float32).itemsize
             for name, weight in node.declared.items()
             if name not in node.sources
         )
@@ -96,16 +106,37 @@ def _check_memory(nodes: Sequence[LayerNode]) -> None:
         )
 
 
-def build(
-    declared: Sequence[NodeSpec], network: NetworkSpec, lending: Nodes, replaced: Nodes
-) -> tuple[dict[str, LayerNode], Wiring]:
-    """The built nodes by name. They share the weights in `lending`, or keep those of the `replaced` nodes."""
+def lay_out(declared: Sequence[NodeSpec], network: NetworkSpec, ranks: int) -> Layout:
+    """The realized nodes with their order and shapes. For several ranks they are divided, and have connectors."""
     specs = {spec.id: spec for spec in realize(list(declared), network)}
     order = execution_order(node_graph(list(specs.values())))
-    signatures = find_signatures(specs, order, network)
-    wiring = wire(specs, order, signatures, network)
-    nodes = {name: LayerNode(spec) for name, spec in specs.items()}
+    if ranks == 1:
+        return Layout(ranks, specs, order, find_signatures(specs, order, network))
+    # Only with two samples can a tensor that has the batch be told from one that was reduced over it.
+    network = replace(network, batch_size=None) if network.batch_size == 1 else network
+    signatures, divider = find_signatures(specs, order, network), Divider(network, ranks)
+    divisions = divider.divide(specs, order, signatures)
+    if divider.undivided:
+        log.warning("Nodes that cannot follow partition_dim, and are whole on every rank: %s", some(divider.undivided))
+    return connect(specs, order, signatures, divisions, ranks)
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+
+
+def build(
+    declared: Sequence[NodeSpec], network: NetworkSpec, lending: Nodes, replaced: Nodes, team: Team | None
+) -> tuple[dict[str, LayerNode], Wiring, Partition | None]:
+    """The built nodes by name. They share the weights in `lending`, or keep those of the `replaced` nodes."""
+    if team:
+        agree_on_declarations(team, declared, network)
+    layout = lay_out(declared, network, team.count if team else 1)
+    signatures = layout.signatures
+    wiring = wire(layout.nodes, layout.order, signatures, network)
+    nodes = {name: LayerNode(spec) for name, spec in layout.nodes.items()}
     for name, node in nodes.items():
+        node.division = layout.divisions.get(name)
         node.input_shapes = tuple(tuple(x.shape[1:]) for x in signatures[name].inputs)
         node.output_shapes = tuple(tuple(y.shape[1:]) for y in signatures[name].outputs)
         node.declared = signatures[name].weights
@@ -113,12 +144,17 @@ def build(
     agreed(nodes.values(), "loss_scale" if network.loss_scale is None else "engine")
     device = _engine_device(nodes)
     weights.resolve_sharing(nodes)
+    if team:
+        cut_weights(nodes, team, counterparts(nodes, lending))
     lenders, earlier = find_lenders(nodes, lending), counterparts(nodes, replaced)
     _check_kept(nodes, earlier)
 
     like = typical_tensor((lending or replaced).values()).to(device)
+    fresh = [node for name, node in nodes.items() if name not in lenders and name not in earlier]
     if like.is_cpu:
-        _check_memory([node for name, node in nodes.items() if name not in lenders and name not in earlier])
+        _check_memory(fresh)
+    if team:
+        team.share_random_state(like.device)
     weights.create_weights(nodes.values(), like, lenders, earlier)
     for name, before in earlier.items():
         _update_training(nodes[name], before)
@@ -126,7 +162,7 @@ def build(
     if device is not None:
         for node in nodes.values():
             node.to(device)
-    return nodes, wiring
+    return nodes, wiring, team and Partition.agreed(team, layout, nodes, fresh)
 
 
 def _update_training(node: LayerNode, before: LayerNode) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nntorch.network.node import LayerNode
 from nntorch.network.scaling import unscale
+from nntorch.partition.team import Team
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,23 @@ class _Joint(torch.autograd.Function):
     """Waits for the gradients of all its weights, checks and unscales them, and clips them by their joint norm."""
 
     @staticmethod
-    def forward(ctx: Any, limits: list[float], scale: Tensor | None, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, rules: list[Rule], scale: Tensor | None, team: Team | None, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.limits, ctx.scale = limits, scale
+        ctx.limits, ctx.scale, ctx.team = [rule.limit for rule in rules], scale, team
+        ctx.divided = [rule.name in rule.node.parts for rule in rules]
         return (weights[0].new_zeros(()), *(weight.detach() for weight in weights))
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         norms = [(limit, grad.norm()) for limit, grad in zip(ctx.limits, grads, strict=True) if grad is not None]
         if not norms:
-            return (None, None, *grads)
+            return (None, None, None, *grads)
+        if ctx.team is not None:
+            divided = [cut for cut, grad in zip(ctx.divided, grads, strict=True) if grad is not None]
+            whole = ctx.team.whole_norms([norm for _, norm in norms], divided).unbind()
+            norms = [(limit, norm) for (limit, _), norm in zip(norms, whole, strict=True)]
         inverse = 1.0 if ctx.scale is None else unscale(torch.stack([norm for _, norm in norms]), ctx.scale)
         multipliers = {math.inf: inverse}
         if clipped := [norm for limit, norm in norms if limit < math.inf]:
@@ -83,14 +91,14 @@ class _Joint(torch.autograd.Function):
             for limit in dict.fromkeys(limit for limit, _ in norms if limit < math.inf):
                 multipliers[limit] = (limit / joint).clamp_max(1) * inverse
         scaled = (None if g is None else g * multipliers[limit] for limit, g in zip(ctx.limits, grads, strict=True))
-        return (None, None, *scaled)
+        return (None, None, None, *scaled)
 
 
 class Treatment:
     """The stand-ins for the weights during one forward pass."""
 
-    def __init__(self, rules: Mapping[str, Mapping[str, Rule]], scale: Tensor | None) -> None:
-        self.rules = rules
+    def __init__(self, rules: Mapping[str, Mapping[str, Rule]], scale: Tensor | None, team: Team | None) -> None:
+        self.rules, self.team = rules, team
         self.stand_ins: dict[int, Tensor] = {}
         self.zeros: list[Tensor] = []
         # By identity, since one module may be wrapped by two nodes.
@@ -98,7 +106,7 @@ class Treatment:
         self.trained = {id(weight): (rule, weight) for rule, weight in stored if weight.requires_grad}
         joint = {key: rule for key, (rule, _) in self.trained.items() if scale is not None or rule.limit < math.inf}
         if joint and torch.is_grad_enabled():
-            zero, *outputs = _Joint.apply([rule.limit for rule in joint.values()], scale, *map(self._decayed, joint))
+            zero, *outputs = _Joint.apply([*joint.values()], scale, team, *map(self._decayed, joint))
             self.zeros.append(zero)
             self.stand_ins.update(zip(joint, outputs, strict=True))
 
@@ -125,6 +133,7 @@ class Treatment:
         for rule, weight in self.trained.values():
             if rule.l2:
                 term = weight.detach().norm().square() * (0.5 * rule.l2)
+                term = self.team.sum(term) if self.team and rule.name in rule.node.parts else term
                 terms[rule.node] = terms[rule.node] + term if rule.node in terms else term
         for node, term in terms.items():
             node.last_loss.copy_(term)

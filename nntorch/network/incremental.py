@@ -93,6 +93,8 @@ class Incremental:
     """
 
     def __init__(self, network: Network, batch_size: int | None = None, *, budget: int | str | None = None) -> None:
+        if network.partition:
+            raise GraphError("A partitioned network cannot run incrementally. Load its checkpoint into a whole one.")
         self._cached = _Cached(network, batch_size or network.batch_size)
         self._compiled: Any = compile(self._cached, budget=budget)
         self._wiring = network.wiring

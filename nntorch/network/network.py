@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import networkx as nx
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from nntorch.errors import GraphError
@@ -22,6 +23,9 @@ from nntorch.network.realizers import name_nodes
 from nntorch.network.scaling import LossScaler, ScaleGradient
 from nntorch.network.spec import NetworkSpec, NodeSpec
 from nntorch.network.summary import Detail, summarize
+from nntorch.partition import graph, held
+from nntorch.partition.partition import Pass
+from nntorch.partition.team import Team
 
 T = TypeVar("T")
 
@@ -38,26 +42,38 @@ class Network(nn.Module):
 
     Called with its inputs, it returns its output, or a tuple of them. Called with its inputs and then a label for
     each loss node, it returns the loss. `options` are the fields of `NetworkSpec`. With `weights_from`, nodes use the
-    very weights of that network's nodes of the same name.
+    very weights of that network's nodes of the same name. With a `process_group`, each of its ranks builds and holds
+    its part, as `partition_dim` says; all of them then make the same calls, with the same whole batch.
     """
 
     loss_scaler: LossScaler | None
 
-    def __init__(self, nodes: Iterable[LayerNode], *, weights_from: "Network | None" = None, **options: Any) -> None:
+    def __init__(
+        self,
+        nodes: Iterable[LayerNode],
+        *,
+        weights_from: "Network | None" = None,
+        process_group: "dist.ProcessGroup | None" = None,
+        **options: Any,
+    ) -> None:
         super().__init__()
         nodes = list(nodes)
         for position, node in enumerate(nodes):
             if not isinstance(node, LayerNode):
                 raise GraphError(f"Item {position} is a {type(node).__name__}; wrap it as LayerNode(layer).")
         self._nodes: dict[str, LayerNode] = {}
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise GraphError(f"process_group is {process_group!r}, but must be a group that this rank belongs to.")
+        self._team = Team(process_group) if process_group is not None and process_group.size() > 1 else None
         spec = NetworkSpec(**_checked(options))
         self._build(name_nodes([node.spec for node in nodes], spec), spec, weights_from)
         if self.wiring.dangled:
-            shown = ", ".join(self.wiring.dangled[:20]) + (", ..." if len(self.wiring.dangled) > 20 else "")
+            shown = build.some(self.wiring.dangled)
             props.log.warning("Dangled outputs, which nothing reads and which get no gradient: %s", shown)
 
     def _build(self, declared: Sequence[NodeSpec], spec: NetworkSpec, lender: "Network | None" = None) -> None:
-        nodes, self.wiring = build.build(declared, spec, lender._nodes if lender else {}, self._nodes)
+        lending = lender._nodes if lender else {}
+        nodes, self.wiring, self.partition = build.build(declared, spec, lending, self._nodes, self._team)
         scaler, old_scale = self._modules.get("loss_scaler"), self._initial_scale() if self._nodes else None
         modes = {name: node.training for name, node in self._nodes.items()}
         self._nodes, self.network_spec = nodes, spec
@@ -120,6 +136,14 @@ class Network(nn.Module):
         """The names of the nodes, with an edge from each producer to each consumer."""
         return order.node_graph([node.spec for node in self])
 
+    def partition_graph(self, ranks: int | None = None) -> "nx.DiGraph[str]":
+        """The nodes and connectors of all partitions, as SINGA names them. With `ranks`, it needs no processes."""
+        if ranks is not None and ranks < 1:
+            raise ValueError(f"ranks is {ranks}, but must be at least 1.")
+        if self.partition and ranks is None:
+            return graph.partition_graph(self.partition.layout, self.batch_size)
+        return graph.partition_graph(build.lay_out(self._declared, self.network_spec, ranks or 1), self.batch_size)
+
     @property
     def batch_size(self) -> int:
         """What `example_batch` and `summary` assume. Any batch size runs."""
@@ -171,23 +195,33 @@ class Network(nn.Module):
     def _run(self, batch: Sequence[Tensor], *, losses: bool, outputs: bool) -> tuple[Tensor, ...]:
         """The loss and the outputs, as far as they are asked for."""
         self._check_batch(batch, losses)
+        asked = " and ".join(["the loss"] * losses + ["the outputs"] * outputs)
+        divided = self.partition and Pass(self.partition, self._nodes, batch, asked)
         scale = self.loss_scaler.scale if self.loss_scaler and torch.is_grad_enabled() else None
         if scale is not None:
             batch = [ScaleGradient.apply(x, 1 / scale) if x.requires_grad else x for x in batch]
-        treatment = Treatment(self._rules, scale)
+        treatment = Treatment(self._rules, scale, self._team)
         labels = dict(zip(self.wiring.labels, batch[len(self.wiring.inputs) :], strict=False))
-        parts = []
+        own: dict[LayerNode, Tensor] = {}
 
         def call(node: LayerNode, inputs: list[Tensor], keywords: dict[str, Any]) -> Outputs:
             if treated := treatment.weights_of(node):
                 keywords["treated"] = treated
+            if divided:
+                keywords |= divided.keywords(node, treated)
+                inputs = inputs if node.spec.input_layers else divided.inputs(node, inputs)
             if not isinstance(node.layer, Loss):
                 return node(*inputs, **keywords)
             if losses:
-                parts.append(node(inputs[0], label=inputs[1] if inputs[1:] else labels[node.spec.id], **keywords))
+                label = inputs[1] if inputs[1:] else labels[node.spec.id]
+                label = divided.label(node, label) if divided and not inputs[1:] else label
+                own[node] = node(inputs[0], label=label, **keywords)
             return node(inputs[0], **keywords) if outputs else ()
 
         results = self.run_nodes(batch, call)
+        parts = divided.losses(own) if divided and losses else own.values()
+        if divided and outputs:
+            results = divided.outputs([self._nodes[name] for name in self.wiring.outputs], results)
         results = [*([reduce(torch.add, parts)] if losses else ()), *(results if outputs else ())]
         if scale is not None:
             results = [ScaleGradient.apply(y, scale) if y.requires_grad else y for y in results]
@@ -226,9 +260,14 @@ class Network(nn.Module):
             return attempt()
         return self.loss_scaler.repeat(attempt, (buffer for node in self for buffer in node.buffers()))
 
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """`torch.nn.utils.clip_grad_norm_` over all weights. If they are in parts, the norm is that of the whole."""
+        return held.clip_grad_norm_(self, self.parameters(), max_norm)
+
     def for_phase(self, phase: str, **options: Any) -> "Network":
         """The network of another phase, with these very weights. Outside "train" it is in evaluation mode."""
-        options = props.changed(self.network_spec) | options | {"phase": phase}
+        group = {"process_group": self._team and self._team.group}
+        options = props.changed(self.network_spec) | group | options | {"phase": phase}
         network = Network(map(LayerNode, self._declared), weights_from=self, **options)
         return network.train(network.network_spec.phase == "train")
 

@@ -17,6 +17,7 @@ from nntorch.layers import properties as props
 from nntorch.layers.base import Outputs, as_tuple, context_keys
 from nntorch.layers.external import Wrapped
 from nntorch.layers.handwritten import forward_handwritten, is_handwritten
+from nntorch.layers.part import Division, Part
 from nntorch.layers.quantized import Quantized
 from nntorch.network.precision import Precision, converted_again, widened
 from nntorch.network.shapes import on_each_row
@@ -56,6 +57,9 @@ class LayerNode(nn.Module):
         self.sources: dict[str, tuple[LayerNode, str]] = {}
         #: Weights that train elsewhere although this node is not trainable.
         self.detached: frozenset[str] = frozenset()
+        #: In a partitioned network, how the node is divided, and the weights of which it holds only a part.
+        self.division: Division | None = None
+        self.parts: dict[str, Part] = {}
 
     @property
     def name(self) -> str | None:
@@ -122,6 +126,11 @@ class LayerNode(nn.Module):
         path, _, leaf = name.rpartition(".")
         return getattr(node.layer.module.get_submodule(path), leaf)
 
+    def part_of(self, name: str) -> Part | None:
+        """What this rank holds of the weight, or None if that is all of it."""
+        node, name = self.owner(name)
+        return node.parts.get(name)
+
     def quantized(self, name: str) -> Quantized | None:
         node, name = self.owner(name)
         scale = node._buffers.get(name + SCALE)
@@ -176,6 +185,7 @@ class LayerNode(nn.Module):
         batch: int | None = None,
         treated: Mapping[str, Tensor] | None = None,
         method: Callable[..., Outputs] | None = None,
+        part: Part | None = None,
     ) -> Outputs:
         """The layer's output, or a tuple of them; with `label`, its loss.
 
@@ -186,7 +196,8 @@ class LayerNode(nn.Module):
         layer = self.layer
         weights, expanded = self._kernel_weights(treated or {})
         inputs = tuple(self._kernel_input(x, weights) for x in inputs)
-        context = {key: self.training if key == "training" else batch or 1 for key in context_keys(type(layer))}
+        context: dict[str, Any] = {} if part is None else {"part": part}
+        context |= {key: self.training if key == "training" else batch or 1 for key in context_keys(type(layer))}
         if label is not None:
             return self._loss(inputs[0], label, weights | context)
 

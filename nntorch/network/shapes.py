@@ -96,8 +96,12 @@ def _read(node: NodeSpec, source: Connection, producer: NodeSpec, outputs: tuple
     return outputs[slot]
 
 
+def probe_batch(network: NetworkSpec) -> int:
+    return network.batch_size or 2
+
+
 def find_signatures(nodes: Mapping[str, NodeSpec], order: Sequence[str], network: NetworkSpec) -> dict[str, Signature]:
-    batch = network.batch_size or 2
+    batch = probe_batch(network)
     found: dict[str, Signature] = {}
     # Deep and unrolled networks repeat a few layers, and meta kernels are slow.
     probed: list[tuple[Any, Signature]] = []

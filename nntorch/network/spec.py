@@ -85,6 +85,8 @@ Name = Annotated[str, _name]
 Connections = tuple[Annotated[Connection, connection], ...]
 Phase = Annotated[str, _phase]
 Length = Annotated[int, partial(props.whole, low=1, high=MAX_NODES)]
+#: 0 divides the batch among ranks, 1 the features, and -1 nothing.
+PartitionDim = Annotated[int, partial(props.whole, low=-1, high=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +118,7 @@ class NodeSpec:
     unroll_len: Length | None = None
     unroll_conn_type: tuple[Annotated[str, _link], ...] = ()
     shift: tuple[Index, ...] = ()
+    partition_dim: PartitionDim | None = None
 
     @property
     def id(self) -> str:
@@ -149,6 +152,7 @@ class NetworkSpec:
     batch_size: Count | None = None
     phase: Phase = "train"
     unroll_len: Length = 1
+    partition_dim: PartitionDim = 0
     clip_grad_by_norm: Positive | None = None
     loss_scale: Positive | None = None
     model_tensor_type: Annotated[str, _tensor_types] = "fp32-fp32"

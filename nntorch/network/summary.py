@@ -32,6 +32,10 @@ def _weight(node: LayerNode, name: str) -> str:
     return f"{name} {tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')} {state}".strip()
 
 
+def _divided(axis: int | None) -> str:
+    return "whole" if axis is None else f"axis {axis}" if axis else "batch"
+
+
 def _cells(node: LayerNode, orders: tuple[int, ...], dangled: set[str], batch: int) -> list[dict[str, str]]:
     """The cells that each level of detail adds."""
     shapes = (
@@ -45,6 +49,7 @@ def _cells(node: LayerNode, orders: tuple[int, ...], dangled: set[str], batch: i
             "outputs": "\n".join(shapes),
             "parameters": f"{sum(weight.numel() for weight in node.parameters()):,}",
             "orders": " ".join(map(str, orders)),
+            **({"divided": _divided(node.division.axis)} if node.division else {}),
         },
         {"weights": "\n".join(_weight(node, name) for name in node.weight_names())},
         {"properties": "\n".join(f"{k}={v}" for k, v in settings.items() if k not in ("name", "input_layers"))},

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nntorch.errors import GraphError
 from nntorch.layers import Loss
 from nntorch.layers.external import Wrapped
+from nntorch.layers.part import WHOLE
 from nntorch.layers.properties import suggest
 from nntorch.layers.quantized import Quantized
 from nntorch.network.node import SCALE, LayerNode
@@ -39,6 +40,16 @@ def require_alike(node: LayerNode, source: LayerNode, doing: str) -> None:
             f"Node {node.spec} {doing} {source.spec}, but needs the shapes {_shapes(node)} where that has "
             f"{_shapes(source)}."
         )
+
+
+def require_same_parts(node: LayerNode, other: LayerNode) -> None:
+    """Refuse to give `node` the tensors of `other`, from another network or build, unless both hold the same."""
+    for name in node.declared.keys() & other.declared.keys():
+        if node.part_of(name) != other.part_of(name):
+            raise GraphError(
+                f"Node {node.spec} would take over a {name} that is divided among the ranks in another way. "
+                "Build a new Network, and move the weights with save_checkpoint and load_checkpoint."
+            )
 
 
 def _direct_sources(node: LayerNode, nodes: Nodes) -> dict[str, tuple[LayerNode, str]]:
@@ -155,7 +166,7 @@ def create_weights(nodes: Iterable[LayerNode], like: Tensor, lenders: Nodes, ear
             elif before is not None and name in before.declared:
                 _inherit(node, name, before)
             else:
-                _store(node, name, weight.create(like.device).to(like.dtype))
+                _store(node, name, weight.create(like.device, node.parts.get(name, WHOLE)).to(like.dtype))
         if isinstance(node.layer, Loss) or any(weight.l2 for weight in node.declared.values()):
             node.register_buffer("last_loss", like.new_zeros(()), persistent=False)
 

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from nntorch.partition.graph import with_all_partitions
 from nntorch.program import Call, Program, Ref, Storage
 from nntorch.runtime.describe import node_of
 from nntorch.trace.scopes import ROOT
@@ -31,7 +32,7 @@ def outline(program: Program) -> tuple[Node, ...]:
     for call in calls:
         walk.visit(call)
     walk.finish(program.outputs)
-    return walk.outliner.nodes()
+    return with_all_partitions(walk.outliner.nodes(), calls, ROOT)
 
 
 class _Walk:
