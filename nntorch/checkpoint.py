@@ -6,6 +6,7 @@ that begin with "training:". Loading never runs code, and checks every name and 
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ FORMAT_VERSION = 1
 VERSION_KEY, STATE_KEY, TRAINING = "nntorch_checkpoint", "state", "training:"
 #: The pages of a mapped file stay resident until it is closed, so it is reopened after this many bytes.
 _REMAP_BYTES = 16 << 20
+#: What torch and this module raise when metadata does not have the form that was written.
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, SafetensorError)
 
 
 class CheckpointError(ValueError):
@@ -226,14 +229,15 @@ def _state(path: Path, tensor: Callable[[str], Any]) -> dict[str, Any]:
     if VERSION_KEY not in metadata:
         raise CheckpointError(f"{path} holds only tensors, so training cannot resume from it; use load_weights.")
     try:
-        return dict(_decode(json.loads(metadata[STATE_KEY]), tensor))
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        state = dict(_decode(json.loads(metadata[STATE_KEY]), tensor))
+        return state | {"progress": dict(state["progress"])}
+    except _DAMAGE as error:
         raise CheckpointError(f"{path} has damaged metadata: {error!r}.") from None
 
 
 def read_progress(path: PathLike) -> dict[str, Any]:
     """The `progress` that a checkpoint was saved with, without loading anything."""
-    return _state(Path(path), str).get("progress", {})
+    return _state(Path(path), str)["progress"]
 
 
 class _Stored(str):
@@ -243,11 +247,11 @@ class _Stored(str):
 def _read_state(
     path: Path, keys: list[str], optimizer: Optimizer, saved: Mapping[str, Any], parts: Mapping[int, Part]
 ) -> dict[str, Tensor]:
-    divided = {key: rest for key, *rest in _state_in_parts(optimizer, saved, parts) if isinstance(key, _Stored)}
+    divided = {key: (w, part) for key, w, part in _state_in_parts(optimizer, saved, parts) if isinstance(key, _Stored)}
     tensors = {}
     for key, tensor in zip(keys, _read(path, keys), strict=True):
         if key in divided and tensor.ndim:
-            weight, part = divided[key]
+            weight, part = divided[_Stored(key)]
             if tensor.shape != part.whole_shape(weight.shape):
                 raise _cannot_divide(optimizer)
             tensor = part.of(tensor)
@@ -267,25 +271,45 @@ def load_checkpoint(
             "load_weights loads the names that match."
         )
     keys: list[str] = []
-    outline, parts = _state(path, lambda key: keys.append(key) or _Stored(key)), _parts(model)  # type: ignore[func-returns-value]
+
+    def note(key: str) -> _Stored:
+        keys.append(key)
+        return _Stored(key)
+
+    outline, parts = _state(path, note), _parts(model)
     for part, wanted in (("optimizer", optimizer), ("scheduler", scheduler)):
         if wanted is not None and part not in outline:
             raise CheckpointError(f"{path} was saved without the state of a {part}.")
-    if optimizer is not None and outline["optimizes"] != _optimizes(optimizer, parts):
+    optimizes = outline.get("optimizes")
+    if optimizer is not None and optimizes != _optimizes(optimizer, parts):
+        saved = optimizes[0] if isinstance(optimizes, list) and optimizes else "damaged optimizer"
         raise CheckpointError(
-            f"{path} has the state of a {outline['optimizes'][0]}, which is not this {type(optimizer).__name__} "
-            "or is over other weights."
+            f"{path} has the state of a {saved}, which is not this {type(optimizer).__name__} or is over other weights."
         )
-    tensors = _read_state(path, keys, optimizer, outline["optimizer"], parts) if optimizer else {}
-    state = _state(path, tensors.get)
+    try:
+        tensors = _read_state(path, keys, optimizer, outline["optimizer"], parts) if optimizer else {}
+        _restore(_state(path, tensors.get), optimizer, scheduler)
+    except _DAMAGE as error:
+        if isinstance(error, torch.OutOfMemoryError | CheckpointError):
+            raise
+        raise CheckpointError(f"{path} has damaged metadata: {error!r}.") from error
     load()
-    if optimizer is not None:
-        optimizer.load_state_dict(state["optimizer"])
-        torch.set_rng_state(state["random"])
-        torch.cuda.set_rng_state_all(state["cuda_random"][: torch.cuda.device_count()])
-    if scheduler is not None:
-        scheduler.load_state_dict(state["scheduler"])
-    return state["progress"]
+    return outline["progress"]
+
+
+def _restore(state: Mapping[str, Any], optimizer: Optimizer | None, scheduler: LRScheduler | None) -> None:
+    """All of it or nothing, since only loading shows whether torch accepts a state."""
+    with ExitStack() as undo:
+        if optimizer is not None:
+            undo.callback(optimizer.load_state_dict, optimizer.state_dict())
+            optimizer.load_state_dict(state["optimizer"])
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.set_rng_state(state["random"])
+            torch.cuda.set_rng_state_all(state["cuda_random"][: torch.cuda.device_count()])
+        if scheduler is not None:
+            undo.callback(scheduler.load_state_dict, scheduler.state_dict())
+            scheduler.load_state_dict(state["scheduler"])
+        undo.pop_all()
 
 
 def reset_optimizer(optimizer: Optimizer, *modules: nn.Module) -> None:

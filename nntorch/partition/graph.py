@@ -65,47 +65,55 @@ def _add_bridges(graph: "nx.DiGraph[str]", packer: str, concate: str, route: Rou
         _add_edge(graph, *end)
 
 
-def with_all_partitions(nodes: tuple[Node, ...], calls: Sequence[Call], root: str) -> tuple[Node, ...]:
-    """One rank's traced outline, with the graph of all partitions in the place of each partitioned network."""
-    done = 0
-    for call in calls:
-        if call.kernel.name == op_name(BEGIN) and (layout := LAYOUTS.get(call["layout"])):
-            path = call.origin.node
-            first = next((index for index in range(done, len(nodes)) if nodes[index].name == path), None)
-            if first is not None:
-                graph = partition_graph(layout, call["batch"][0].shape[0])
-                nodes = _spliced(nodes, first, graph, layout, "" if path == root else f"{path}.")
-                done = first + len(graph)
+def begins_pass(call: Call) -> bool:
+    return call.kernel.name == op_name(BEGIN)
+
+
+def with_all_partitions(nodes: tuple[Node, ...], inputs: int, calls: Sequence[Call], root: str) -> tuple[Node, ...]:
+    """One rank's traced outline, with the graph of all partitions in the place of each partitioned network.
+
+    The first `inputs` nodes stand for the batch, and `root` is the name of the model's own forward.
+    """
+    done = inputs
+    for call in filter(begins_pass, calls):
+        layout, path = LAYOUTS[call["layout"]], call.origin.node
+        prefix = "" if path == root else f"{path}."
+        # A module's key is its node's name without dots, and with underscores where that would hide an attribute.
+        keys = {prefix + name.replace(".", "_").rstrip("_"): name for name in layout.nodes}
+        inner = [keys.get(".".join(node.name.split(".")[: prefix.count(".") + 1]).rstrip("_")) for node in nodes]
+        inside = [k >= done and bool(inner[k] or node.name == path) for k, node in enumerate(nodes)]
+        if any(inside):
+            first, graph = inside.index(True), partition_graph(layout, call["batch"][0].shape[0])
+            nodes = _spliced(nodes, first, [*inside, False].index(False, first), inner, graph, layout.count, prefix)
+            done = first + len(graph)
     return nodes
 
 
 def _spliced(
-    nodes: Sequence[Node], first: int, graph: "nx.DiGraph[str]", layout: Layout, prefix: str
+    nodes: Sequence[Node],
+    first: int,
+    end: int,
+    inner: Sequence[str | None],
+    graph: "nx.DiGraph[str]",
+    count: int,
+    prefix: str,
 ) -> tuple[Node, ...]:
-    # A module's key is its node's name without dots, and with underscores where that would hide an attribute.
-    keys = {name.replace(".", "_").rstrip("_"): name for name in layout.nodes}
-
-    def inner(node: Node) -> str | None:
-        key = node.name.removeprefix(prefix).partition(".")[0].rstrip("_")
-        return keys.get(key) if node.name.startswith(prefix) else None
-
-    beyond = (k for k in range(first, len(nodes)) if nodes[k].name != nodes[first].name and not inner(nodes[k]))
-    end = next(beyond, len(nodes))
+    """`graph` in the place of the nodes [first, end). `inner` is the network's own name for each node."""
     place = {name: first + offset for offset, name in enumerate(graph)}
 
     def moved(readers: Sequence[int]) -> tuple[int, ...]:
         found: list[int] = []
         for reader in readers:
             if first <= reader < end:
-                copies = (f"{inner(nodes[reader])}@{rank}" for rank in range(layout.count))
+                copies = (f"{inner[reader]}@{rank}" for rank in range(count))
                 found += (place[name] for name in copies if name in place)
             else:
                 found.append(reader if reader < first else reader - end + first + len(graph))
         return tuple(dict.fromkeys(found))
 
     traced: dict[str | None, list[Node]] = {}
-    for node in nodes[first:end]:
-        traced.setdefault(inner(node), []).append(node)
+    for index in range(first, end):
+        traced.setdefault(inner[index], []).append(nodes[index])
     after = moved([k for node in nodes[first:end] for out in node.outputs for k in out.readers if k >= end])
     drawn = [_drawn(graph, name, prefix, place, after, traced.get(name.rpartition("@")[0], ())) for name in graph]
     outer = [replace(n, outputs=tuple(replace(y, readers=moved(y.readers)) for y in n.outputs)) for n in nodes]

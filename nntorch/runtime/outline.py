@@ -5,9 +5,10 @@ A program has no view ops, so nodes that only make views (flatten, split) are fo
 
 import math
 from collections import defaultdict, deque
+from itertools import filterfalse
 from typing import NamedTuple
 
-from nntorch.partition.graph import with_all_partitions
+from nntorch.partition.graph import begins_pass, with_all_partitions
 from nntorch.program import Call, Program, Ref, Storage
 from nntorch.runtime.describe import node_of
 from nntorch.trace.scopes import ROOT
@@ -29,10 +30,11 @@ class _Named(NamedTuple):
 def outline(program: Program) -> tuple[Node, ...]:
     calls = [call for call in program.calls if call.origin.phase == "forward"]
     walk = _Walk(program, {call.origin.node for call in calls})
-    for call in calls:
+    inputs = len(walk.outliner.nodes())
+    for call in filterfalse(begins_pass, calls):
         walk.visit(call)
     walk.finish(program.outputs)
-    return with_all_partitions(walk.outliner.nodes(), calls, ROOT)
+    return with_all_partitions(walk.outliner.nodes(), inputs, calls, ROOT)
 
 
 class _Walk:

@@ -46,6 +46,9 @@ def _add_nodes(graph: Digraph, nodes: Sequence[tuple[int, Node]], depth: int, sh
         for index, node in members:
             marks = [f"shares {weight}" for weight in node.weights if weight in shared]
             fill = {"fillcolor": "#e6defa"} if marks else {}
+            if node.partition is not None:
+                colour = words.PARTITIONS[node.partition % len(words.PARTITIONS)]
+                fill = {"color": colour, "fillcolor": f"{colour}40", "penwidth": "2"}
             graph.node(f"n{index}", _label(node.name, ", ".join(node.kernels[:3]), *marks), **fill)
 
 

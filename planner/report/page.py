@@ -76,6 +76,7 @@ def _data(plan: Plan, title: str) -> dict[str, Any]:
         "levels": layout.levels(plan),
         "ceiling": layout.ceiling(plan),
         "nodes": [asdict(node) for node in plan.nodes],
+        "partitions": words.PARTITIONS,
         "shared": list(facts.shared_weights(plan).items()),
     }
 

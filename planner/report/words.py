@@ -27,6 +27,8 @@ LEGEND = {
     "apply_gradient": ("update", "#8b6fd6"),
     "swap_out": ("swapped out", "#5f8a2b"),
 }
+#: By rank, and then again from the start. The first four are SINGA's black, red, yellow and blue.
+PARTITIONS = ("#66728a", "#d9534f", "#d9b53f", "#4c8fe0", "#35b59a", "#d66fa8", "#8fbf4d", "#f08c42")
 
 
 def label(key: str) -> str:

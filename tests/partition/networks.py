@@ -154,7 +154,7 @@ def assert_parts_of(whole, net, **tolerance):
                 blocks = expected.chunk(part.blocks, part.axis)
                 pieces = [block.tensor_split(dist.get_world_size(), part.axis)[dist.get_rank()] for block in blocks]
                 expected = torch.cat(pieces, part.axis)
-            torch.testing.assert_close(own.get_weights()[name], expected, **tolerance, msg=lambda m: f"{node.name}: {m}")  # noqa: B023
+            torch.testing.assert_close({node.name: own.get_weights()[name]}, {node.name: expected}, **tolerance)
         torch.testing.assert_close(own.loss, node.loss, **tolerance)
 
 

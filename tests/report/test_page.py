@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from dataclasses import replace
 
 import pytest
 from matplotlib.colors import to_hex
@@ -9,6 +10,7 @@ from matplotlib.image import imread
 from report.plans import HOSTILE, MIB, chain_plan, deep_plan, hostile_plan
 
 from planner import Op, Placement, Plan, Tensor
+from planner.outline import Node
 from planner.report.words import colour
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -147,6 +149,17 @@ def test_modules_add_up_and_the_graph_opens(visit):
     expect(page.locator("#search")).to_have_value("body.0.fc")
     page.click("#collapse")
     expect(graph.locator(".closed")).to_have_count(1)
+
+
+def test_partitions_have_their_colours(visit):
+    nodes = (Node("input0"), Node("fc@0", partition=0), Node("fc@1", partition=1))
+    page = visit(replace(chain_plan(), nodes=nodes))
+    boxes = page.locator("#graph .partitioned > rect")
+    expect(boxes).to_have_count(2)
+    expect(boxes.first).to_have_css("stroke", "rgb(102, 114, 138)")
+    expect(boxes.last).to_have_css("stroke", "rgb(217, 83, 79)")
+    boxes.last.click()
+    expect(page.locator("#search")).to_have_value("fc")
 
 
 def test_names_stay_text(visit):

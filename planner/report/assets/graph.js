@@ -165,25 +165,28 @@ function setUpGraph() {
   function frame(box, kind, content) {
     const rect = svg("rect", { width: box.width, height: box.height });
     const node = plan.nodes[box.first];
+    const partitioned = !box.children && node.partition !== null;
+    if (partitioned) rect.style.setProperty("--partition", plan.partitions.at(node.partition % plan.partitions.length));
     rect.onclick = () => {
       hideTooltip();
       if (box.children) {
         box.open = !box.open;
         draw();
       } else {
-        searchFor(node.name);
+        searchFor(partitioned ? node.name.replace(/@\d+$/, "") : node.name);
         byId("search").scrollIntoView({ behavior: "smooth" });
       }
     };
     if (!box.children) {
       rect.onpointerleave = hideTooltip;
       rect.onpointermove = (event) => showTooltip(event, node.name, [
+        ...(partitioned ? [["partition", `${node.partition}`]] : []),
         ["runs", node.kernels.join(", ")],
         ...node.weights.slice(0, 8).map((name) => ["weight", shared.has(name) ? `${name}, shared by ${shared.get(name).slice(0, 8).join(", ")}` : name]),
         ...node.outputs.slice(0, 8).map((out) => [out.dangled ? "dangled" : "output", `${out.name} ${shapeText(out.shape)}`]),
       ]);
     }
-    return fill(svg("g", { class: `box ${kind}` }), [rect].concat(content));
+    return fill(svg("g", { class: `box ${kind}${partitioned ? " partitioned" : ""}` }), [rect].concat(content));
   }
 
   function draw() {
