@@ -39,13 +39,15 @@ def train_plainly(model, optimizer, batches, loss_fn=None, max_grad_norm=None, a
     return losses
 
 
-def assert_same_training(model, batches, optimizer=adamw, *, tolerance=1e-10, budget=None, swap_dir=None, **options):
+def assert_same_training(
+    model, batches, optimizer=adamw, *, tolerance=1e-10, budget=None, swap_dir=None, kind=nntorch.TrainStep, **options
+):
     """Returns the step. A budget of "least" is the smallest that is not refused."""
     plain = copy.deepcopy(model)
     plain_optimizer, own = optimizer(plain.parameters()), optimizer(model.parameters())
     if budget == "least":
-        budget = minimum_bytes(model, own, batches[0], swap_dir=swap_dir, **options)
-    step = nntorch.TrainStep(model, own, budget=budget, swap_dir=swap_dir, poison=True, **options)
+        budget = minimum_bytes(model, own, batches[0], kind, swap_dir=swap_dir, **options)
+    step = kind(model, own, budget=budget, swap_dir=swap_dir, poison=True, **options)
     torch.manual_seed(1)
     expected, expected_state = train_plainly(plain, plain_optimizer, batches, **options), random_state()
     torch.manual_seed(1)
@@ -59,9 +61,9 @@ def assert_same_training(model, batches, optimizer=adamw, *, tolerance=1e-10, bu
     return step
 
 
-def minimum_bytes(model, optimizer, batch, **options):
+def minimum_bytes(model, optimizer, batch, kind=nntorch.TrainStep, **options):
     try:
-        nntorch.TrainStep(model, optimizer, budget=1, **options).plan_for(*batch)
+        kind(model, optimizer, budget=1, **options).plan_for(*batch)
     except nntorch.BudgetError as error:
         return error.minimum_bytes
     raise AssertionError("A budget of one byte was accepted.")

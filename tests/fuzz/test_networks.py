@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from fuzz.trials import assert_trains_alike, examples, trainings
+from fuzz.trials import assert_trains_alike, examples, tallied, trainings
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -94,7 +94,8 @@ def graphs(draw):
     return nodes, [sample, *(shapes[slot] for _, slot in losses)]
 
 
-def check(graph, size, training, folder):
+@tallied
+def check(folder, graph, size, training):
     nodes, shapes = graph
 
     def make_batches(count):
@@ -103,7 +104,6 @@ def check(graph, size, training, folder):
 
     torch.manual_seed(0)
     network = Network([LayerNode(kind, **properties) for kind, properties in nodes]).double()
-    assume(size > 1 or all(kind != "batch_normalization" for kind, _ in nodes))
     assert_trains_alike(network, make_batches, training, folder)
 
 
@@ -111,4 +111,5 @@ def check(graph, size, training, folder):
 @examples(15)
 @given(graphs(), st.sampled_from([8, 5, 1]), trainings)
 def test_in_tiles(tmp_path, graph, size, training):
-    check(graph, size, training, tmp_path)
+    assume(size > 1 or all(kind != "batch_normalization" for kind, _ in graph[0]))
+    check(tmp_path, graph, size, training)

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from fuzz import programs
-from fuzz.trials import assert_trains_alike, examples, trainings
+from fuzz.trials import assert_trains_alike, examples, tallied, trainings
 from hypothesis import given
 
 
-def check(lines, given_input, training, folder, dtype=torch.float64):
+@tallied
+def check(folder, lines, given_input, training, dtype=torch.float64):
     shape, layout = given_input
 
     def make_batches(count):
@@ -21,17 +22,17 @@ def check(lines, given_input, training, folder, dtype=torch.float64):
 @examples(50)
 @given(programs.lines, programs.inputs, trainings)
 def test_in_tiles(tmp_path, lines, given_input, training):
-    check(lines, given_input, training, tmp_path)
+    check(tmp_path, lines, given_input, training)
 
 
 @pytest.mark.usefixtures("fine_tiles")
 @examples(15)
 @given(programs.lines, programs.inputs, trainings)
 def test_in_float32(tmp_path, lines, given_input, training):
-    check(lines, given_input, training, tmp_path, torch.float32)
+    check(tmp_path, lines, given_input, training, torch.float32)
 
 
 @examples(15)
 @given(programs.lines, programs.inputs, trainings)
 def test_whole(tmp_path, lines, given_input, training):
-    check(lines, given_input, training, tmp_path)
+    check(tmp_path, lines, given_input, training)

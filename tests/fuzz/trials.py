@@ -1,13 +1,15 @@
 """Random ways to train a model, each of which must give what plain PyTorch gives."""
 
 import copy
+import math
 import os
-from functools import partial
+from functools import partial, wraps
 from typing import NamedTuple
 
 import torch
 from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
+from hypothesis.errors import UnsatisfiedAssumption
 from reference import assert_same_training, minimum_bytes, train_plainly
 from torch import optim
 
@@ -33,6 +35,7 @@ class Training(NamedTuple):
     swap: bool
     max_grad_norm: float | None
     accumulate: int
+    compiled: bool = False
 
 
 trainings = st.builds(
@@ -42,7 +45,36 @@ trainings = st.builds(
     st.sampled_from([False, False, True]),
     st.sampled_from([None, None, 0.1]),
     st.sampled_from([1, 1, 1, 2]),
+    st.sampled_from([False, False, False, True]),
 )
+
+
+class OwnLoop:
+    """A user's loop around `nntorch.compile`, with the interface of a TrainStep."""
+
+    def __init__(self, model, optimizer, *, max_grad_norm, accumulate, **placed):
+        self.model, self.optimizer = nntorch.compile(model, **placed), optimizer
+        self.max_grad_norm, self.accumulate, self.calls = max_grad_norm, accumulate, 0
+
+    @property
+    def plan(self):
+        return self.model.plan
+
+    def plan_for(self, *batch):
+        twin = copy.deepcopy(self.model)
+        twin(*batch)
+        return twin.plan
+
+    def __call__(self, *batch):
+        loss = self.model(*batch)
+        (loss / self.accumulate).backward()
+        self.calls += 1
+        if self.calls % self.accumulate == 0:
+            if self.max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_grad_norm)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss.detach()
 
 
 def examples(count):
@@ -57,26 +89,53 @@ def examples(count):
     )
 
 
+def tallied(check):
+    """If NNTORCH_FUZZ_LOG names a file, each example adds a line to it, and a failure does not end the run."""
+    if not (path := os.environ.get("NNTORCH_FUZZ_LOG")):
+        return check
+
+    @wraps(check)
+    def logged(folder, *example):
+        try:
+            check(folder, *example)
+            outcome = "passed"
+        except UnsatisfiedAssumption:
+            outcome = "unstable"
+        except Exception as error:
+            outcome = f"failed {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        with open(path, "a") as log:
+            print(outcome, os.environ["PYTEST_CURRENT_TEST"].split()[0], repr(example), sep="\t", file=log)
+
+    return logged
+
+
 def assert_trains_alike(model, make_batches, training, folder):
     """`make_batches(count)` gives the same new tensors at every call."""
     optimizer, count = OPTIMIZERS[training.optimizer], 2 * training.accumulate
     options = {"max_grad_norm": training.max_grad_norm, "accumulate": training.accumulate}
     placed, budget = options | {"swap_dir": folder if training.swap else None}, training.budget
+    kind = OwnLoop if training.compiled else nntorch.TrainStep
     tolerance = TOLERANCES[next(model.parameters()).dtype]
     if isinstance(budget, float):
         (batch,) = make_batches(1)
-        least = minimum_bytes(model, optimizer(model.parameters()), batch, **placed)
-        most = nntorch.TrainStep(model, optimizer(model.parameters()), **placed).plan_for(*batch).peak_bytes
+        least = minimum_bytes(model, optimizer(model.parameters()), batch, kind, **placed)
+        most = kind(model, optimizer(model.parameters()), **placed).plan_for(*batch).peak_bytes
         budget = int(least + budget * (most - least))
     try:
         step = assert_same_training(
-            copy.deepcopy(model), make_batches(count), optimizer, tolerance=tolerance, budget=budget, **placed
+            copy.deepcopy(model),
+            make_batches(count),
+            optimizer,
+            tolerance=tolerance,
+            budget=budget,
+            kind=kind,
+            **placed,
         )
     except AssertionError:
         if _amplifies_rounding(model, partial(make_batches, count), optimizer, options, tolerance / 10):
             reject()
         raise
-    assert not isinstance(step.budget, int) or step.plan.peak_bytes <= step.budget
+    assert step.plan.peak_bytes <= (budget if isinstance(budget, int) else step.plan.budget or math.inf)
 
 
 def _amplifies_rounding(model, make_batches, optimizer, options, tolerance):
