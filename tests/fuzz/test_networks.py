@@ -99,10 +99,10 @@ def check(folder, graph, size, training):
     nodes, shapes = graph
 
     def make_batches(count):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return [[torch.rand(size, *shape, dtype=torch.float64) for shape in shapes] for _ in range(count)]
 
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     network = Network([LayerNode(kind, **properties) for kind, properties in nodes]).double()
     assert_trains_alike(network, make_batches, training, folder)
 

@@ -12,7 +12,7 @@ def check(folder, lines, given_input, training, dtype=torch.float64):
     shape, layout = given_input
 
     def make_batches(count):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return [[programs.LAYOUTS[layout](torch.randn(shape, dtype=dtype))] for _ in range(count)]
 
     assert_trains_alike(programs.runnable(lines, *make_batches(1)[0]), make_batches, training, folder)

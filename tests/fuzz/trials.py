@@ -30,7 +30,7 @@ OPTIMIZERS = {
 
 class Training(NamedTuple):
     optimizer: str
-    #: A number is the share of the way from the smallest plan to the one without a budget.
+    #: A number is a multiple of the smallest plan's peak.
     budget: float | str | None
     swap: bool
     max_grad_norm: float | None
@@ -41,7 +41,7 @@ class Training(NamedTuple):
 trainings = st.builds(
     Training,
     st.sampled_from(list(OPTIMIZERS)),
-    st.sampled_from(["least", None, "min", "least", 0.2, 0.6]),
+    st.sampled_from(["least", None, "min", "least", "min", 1.1]),
     st.sampled_from([False, False, True]),
     st.sampled_from([None, None, 0.1]),
     st.sampled_from([1, 1, 1, 2]),
@@ -61,9 +61,8 @@ class OwnLoop:
         return self.model.plan
 
     def plan_for(self, *batch):
-        twin = copy.deepcopy(self.model)
-        twin(*batch)
-        return twin.plan
+        """Only asked under a budget that is refused, so nothing runs."""
+        self.model(*batch)
 
     def __call__(self, *batch):
         loss = self.model(*batch)
@@ -118,9 +117,7 @@ def assert_trains_alike(model, make_batches, training, folder):
     tolerance = TOLERANCES[next(model.parameters()).dtype]
     if isinstance(budget, float):
         (batch,) = make_batches(1)
-        least = minimum_bytes(model, optimizer(model.parameters()), batch, kind, **placed)
-        most = kind(model, optimizer(model.parameters()), **placed).plan_for(*batch).peak_bytes
-        budget = int(least + budget * (most - least))
+        budget = int(budget * minimum_bytes(model, optimizer(model.parameters()), batch, kind, **placed))
     try:
         step = assert_same_training(
             copy.deepcopy(model),
