@@ -23,5 +23,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.chmod(mode)
         partial.replace(target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        message = f"Could not write {path}: {error.strerror}. Any earlier file there is unchanged."
+        raise OSError(error.errno, message) from error
     finally:
         partial.unlink(missing_ok=True)

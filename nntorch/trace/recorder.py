@@ -35,6 +35,8 @@ from nntorch.trace.schema import is_random, named_arguments, returns_nothing, wr
 from nntorch.trace.scopes import Scopes
 from planner.records import Role
 
+#: The most ops in one trace. A plan holds some KiB for each, so a longer one would save no memory.
+MAX_CALLS = 250_000
 _DEVICE = torch.ops.prim.device.default
 _NO_DATA = ("data is not allocated yet", "Cannot access data pointer")
 _NEEDS_VALUES = (
@@ -134,6 +136,7 @@ class Recorder(TorchDispatchMode):
         return self._window(self._base(ref.storage), ref)
 
     def emit(self, call: Call) -> None:
+        self._check_length(len(self.calls))
         self.calls.append(call)
         if call.origin.segment:
             self.nodes[call] = current_node()
@@ -191,6 +194,11 @@ class Recorder(TorchDispatchMode):
         if not isinstance(tensor, FakeTensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             self.refuse(f"uses a {type(tensor).__name__}, which has kernels of its own", "Use plain tensors.")
 
+    def _check_length(self, count: int) -> None:
+        if count >= MAX_CALLS:
+            remedy = "Shorten the loop, as by training on pieces of a sequence, or use one op for it, such as nn.LSTM."
+            self.refuse(f"has more than {MAX_CALLS:,} ops, which is the limit", remedy)
+
     def _base(self, storage: Storage) -> Tensor:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             base = torch.empty(storage.nbytes, dtype=torch.uint8, device="meta")
@@ -217,6 +225,8 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"reshapes an input, a weight or a buffer in place ({op})", "Use the op without the `_`.")
         if op.namespace == "c10d":
             self.refuse(f"communicates with other processes ({op})", "Communicate outside the model.")
+        if op is aten.unbind.int:  # It begins a loop over the slices, and making them would already take minutes.
+            self._check_length(args[0].shape[named_arguments(op, args, kwargs or {})["dim"]])
         fakes = [_map_tensors(arg, self.twin) for arg in args]
         keywords = {name: _map_tensors(arg, self.twin) for name, arg in (kwargs or {}).items()}
         if op is aten._local_scalar_dense.default:

@@ -1,9 +1,11 @@
-"""What may go wrong around a step: threads, forks, failed allocations and memory that is never given back."""
+"""What may go wrong around a step: bad batches, Ctrl-C, threads, forks, and memory that fails or is never freed."""
 
 import copy
 import gc
 import mmap
 import multiprocessing
+import pkgutil
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +16,7 @@ from reference import adamw, sgd, train_plainly
 from torch import nn
 
 import nntorch
+from nntorch.updates.rules import RULES
 from planner.pool import Pool
 
 
@@ -31,6 +34,81 @@ def assert_trained(model, plain, optimizer, batches):
 def dampened(parameters):
     """Its first update differs from the later ones, so state that was made but never used would show."""
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, dampening=0.5)
+
+
+class Tagger(nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Embedding(50, 32), nn.Flatten(), nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, 40))
+
+
+@pytest.mark.usefixtures("fine_tiles")
+@pytest.mark.parametrize(
+    ("options", "swap"), [({}, False), ({}, True), ({"accumulate": 2}, False), ({"max_grad_norm": 0.1}, False)]
+)
+def test_bad_batches_between_good_ones_raise_and_leave_no_trace(options, swap, tmp_path):
+    model, plain = Tagger().double(), Tagger().double()
+    x, y = torch.randint(50, (96, 4)), torch.randint(40, (96,))
+    last = torch.tensor([95])  # So that every earlier tile has run by then.
+    bad = [(x, y.index_fill(0, last, label)) for label in (40, -1)]
+    bad += [(x.index_fill(0, last, token), y) for token in (50, -1)]
+    bad += [(x[:, :3], y), (x, y[:-1]), (x.double(), y), (x,)]
+    placed = {"budget": "min", "swap_dir": tmp_path if swap else None}
+    step = nntorch.TrainStep(model, adamw(model.parameters()), F.cross_entropy, **placed, **options)
+    for batch in bad:
+        with pytest.raises((IndexError, RuntimeError, ValueError, TypeError)):
+            step(*batch)
+        step(x, y)
+    train_plainly(plain, adamw(plain.parameters()), [(x, y)] * len(bad), F.cross_entropy, **options)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.usefixtures("fine_tiles")
+@pytest.mark.parametrize(
+    "during",
+    [
+        "nntorch.runtime.swap.Region.release",
+        "nntorch.trace.recorder.Recorder.emit",
+        "planner.search.check",
+        "nntorch.updates.fused._moment",
+        "nntorch.runtime.binder.Binder.tensor",
+    ],
+)
+def test_ctrl_c_before_the_first_step_runs_leaves_no_trace(during, tmp_path, monkeypatch):
+    model, plain, batch = regression()
+    step = nntorch.TrainStep(model, dampened(model.parameters()), F.mse_loss, swap_dir=tmp_path)
+    original = pkgutil.resolve_name(during)
+
+    def interrupted(*args, **kwargs):
+        original(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(during, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            step(*batch)
+    step(*batch), step(*batch)
+    assert_trained(model, plain, dampened, [batch] * 2)
+
+
+@pytest.mark.parametrize("way", ["in the plan", "observed", "from .grad", "the optimizer's own"])
+def test_a_second_ctrl_c_among_the_updates_says_that_weights_are_half_updated(way, monkeypatch):
+    def impatient(*args, **kwargs):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    model, _, batch = regression()
+    optimizer = sgd(model.parameters())
+    step = nntorch.TrainStep(model, optimizer, F.mse_loss)
+    monkeypatch.setattr(type(RULES[torch.optim.SGD]), "update", impatient)
+    if way == "observed":
+        step.observer = lambda op: torch.no_grad()
+    elif way == "from .grad":
+        model[0].weight.register_hook(torch.clone)
+    elif way == "the optimizer's own":
+        optimizer.register_step_post_hook(impatient)
+    with pytest.raises(KeyboardInterrupt, match="Some weights.*restore a checkpoint"):
+        step(*batch)
 
 
 def test_calls_from_several_threads_run_one_after_the_other():
