@@ -8,7 +8,6 @@ from humanfriendly import format_size
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
-from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.nn.functional import cross_entropy, interpolate
 
@@ -53,6 +52,10 @@ def _peak_resident_bytes() -> int:
 
 
 def main() -> None:
+    try:
+        from sklearn.datasets import load_digits
+    except ModuleNotFoundError:
+        sys.exit("The demo's digits come with scikit-learn. Install it with `pip install scikit-learn`.")
     torch.manual_seed(0)
     digits = load_digits()
     order = torch.randperm(len(digits.target))

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,11 @@ import torch._dynamo
 from nntorch import machine
 from nntorch.ops import draws, pooling
 from nntorch.rewrites import cross_entropy, masks
+
+
+def pytest_configure():
+    # A shell starts its background jobs with Ctrl-C ignored, and some tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,10 @@ import json
 import math
 import random
 import struct
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import get_args
 
 import torch
 from fuzz.trials import examples, tallied
@@ -40,34 +42,48 @@ def damaged_bytes(data, choices):
 
 def damaged_json(text, choices):
     root = [json.loads(text)]
-    for _ in range(choices.choice([1, 1, 2, 3])):
+    for _ in range(choices.choice([1, 1, 1, 2])):
         holder, key = root, 0
-        while isinstance(inner := holder[key], dict | list) and inner and choices.random() < 0.93:
-            holder, key = inner, choices.choice(list(inner) if isinstance(inner, dict) else range(len(inner)))
+        while isinstance(inner := holder[key], dict | list) and inner and choices.random() < 0.95:
+            keys = list(inner) if isinstance(inner, dict) else range(len(inner))
+            holder, key = inner, choices.choices(keys, [len(str(inner[key])) ** 0.5 for key in keys])[0]
         holder[key] = copy.deepcopy(choices.choice(VALUES))
         if holder is not root and choices.random() < 0.2:
             del holder[key]
     return json.dumps(root[0])
 
 
+def setting(owner, key, choices):
+    """Mostly a value of the right type, so that the file gets past the first check."""
+    hint = props.hints(owner)[key]
+    for word in choices.sample(WORDS.split() + [str(choice) for choice in get_args(hint)], choices.choice([1, 40, 40])):
+        with suppress(ValueError):
+            props.convert(hint, word)
+            break
+    return f"{key} = {word}"
+
+
+def new_section(choices):
+    layer = LAYERS[choices.choice([name for name in LAYERS if LAYERS[name].__module__.startswith("nntorch")])]
+    keys = [key for key in props.hints(layer) if key not in props.defaults(layer) or choices.random() < 0.2]
+    return ["[new]", f"type = {layer.type_name}", *(setting(layer, key, choices) for key in keys)]
+
+
 def damaged_ini(choices):
     lines, others = ((choices.choice(CASES) / "model.ini").read_text().splitlines() for _ in range(2))
-    for _ in range(choices.choice([1, 1, 2, 3])):
-        at = choices.choice([index for index, line in enumerate(lines) if line and line[0] != "#"])
-        key, word = lines[at].partition("=")[0], choices.choice(WORDS.split())
+    for _ in range(choices.choice([1, 1, 1, 2])):
+        at = choices.choice([index for index, line in enumerate(lines) if "=" in line and line[0] != "#"])
         kind = next((line.partition("=")[2].strip() for line in lines[at::-1] if line.startswith("type")), "")
-        owners = [NodeSpec, LAYERS[kind]] if kind in LAYERS else [NetworkSpec, Settings]
-        layer = choices.choice([name for name in LAYERS if LAYERS[name].__module__.startswith("nntorch")])
-        added = [lines[at], f"{choices.choice(list(props.hints(choices.choice(owners))) or ['name'])} = {word}"]
-        new_layer = ["[new]", f"type = {layer}", *(f"{key} = 2" for key in required(LAYERS[layer])), lines[at]]
-        edits = [[], [f"{key} = {word}"], [f"{key} = {word}"], added, added, [lines[at], choices.choice(others)]]
-        lines[at : at + 1] = choices.choice([*edits, new_layer if lines[at][0] == "[" else added])
+        owner = choices.choice([NodeSpec, LAYERS[kind]] if kind in LAYERS else [NetworkSpec, Settings])
+        added = [lines[at], *(setting(owner, key, choices) for key in props.hints(owner) if choices.random() < 0.1)]
+        changed = [f"{lines[at].partition('=')[0]} = {choices.choice(WORDS.split())}"]
+        lines[at : at + 1] = choices.choice([[], changed, added, added, added, [lines[at], choices.choice(others)]])
+    if choices.random() < 0.3:
+        lines = others
+        at = choices.choice([index for index, line in enumerate(lines) if line.startswith("[")][3:] + [len(lines)])
+        lines[at:at] = new_section(choices)
     data = "\n".join(lines).encode()
-    return damaged_bytes(data, choices) if choices.random() < 0.15 else data
-
-
-def required(layer):
-    return sorted(props.hints(layer).keys() - props.defaults(layer).keys())
+    return damaged_bytes(data, choices) if choices.random() < 0.1 else data
 
 
 def refused(path, load):
@@ -86,16 +102,22 @@ def check_ini(folder, seed):
     with torch.device("meta"):
         model = refused(path, lambda: nntorch.load_ini(path))
     if model is None:
-        return
+        return "refused"
     sizes = [math.prod(shape) * model.batch_size for node in model.network for shape in node.output_shapes]
     if sum(sizes) + sum(weight.numel() for weight in model.network.parameters()) > 1e6 or len(sizes) > 100:
-        return
+        return "too large to run"
     network = nntorch.load_ini(path).network.eval()
-    outputs = as_tuple(network.predict(*network.example_batch()[: len(network.input_shapes)]))
+    batch = network.example_batch()
+    try:
+        outputs = as_tuple(network.predict(*batch[: len(network.input_shapes)]))
+        assert not network.wiring.losses or network(*batch).shape == ()
+    except (nntorch.GraphError, RuntimeError) as error:
+        # Whether a kernel takes integers, or a label's batch matches, shows only when the node runs.
+        assert isinstance(error, nntorch.GraphError) or b"qint" in path.read_bytes()
+        assert "In the node" in error.__notes__[0]
+        return "refused"
     declared = [shape for name in network.wiring.outputs for shape in network[name].output_shapes]
     assert [output.shape[1:] for output in outputs] == declared
-    if network.wiring.losses:
-        assert network(*network.example_batch()).shape == ()
 
 
 @examples(150)
@@ -117,9 +139,9 @@ def check_bin(folder, seed):
     before = copy.deepcopy(model.network.state_dict())
     if refused(path, lambda: nntorch.load_bin(model.network, path, model.optimizer)) is None:
         assert_close(model.network.state_dict(), before, rtol=0, atol=0, equal_nan=True)
-    else:
-        nntorch.save_bin(model.network, path)
-        assert data.startswith(path.read_bytes())
+        return "refused"
+    nntorch.save_bin(model.network, path)
+    assert data.startswith(path.read_bytes())
 
 
 @examples(100)
@@ -133,11 +155,12 @@ def check_plan(folder, seed):
     choices, path, text = random.Random(seed), folder / "plan.json", saved_plan()
     by_bytes = choices.random() < 0.2
     path.write_bytes(damaged_bytes(text.encode(), choices) if by_bytes else damaged_json(text, choices).encode())
-    if (plan := refused(path, lambda: Plan.load(path))) is not None:
-        assert Plan.from_json(plan.to_json()) == plan
-        plan.show()
-        for name in ("plan.html", "plan.dot"):
-            report.save(plan, folder / name)
+    if (plan := refused(path, lambda: Plan.load(path))) is None:
+        return "refused"
+    assert Plan.from_json(plan.to_json()) == plan
+    plan.show()
+    for name in ("plan.html", "plan.dot") if plan.nodes else ("plan.html",):
+        report.save(plan, folder / name)
 
 
 @cache
@@ -175,6 +198,7 @@ def check_checkpoint(folder, seed):
         after = [owner.state_dict() for owner in owners]
         assert_close([after[0], after[1]["state"]], [before[0], before[1]["state"]], rtol=0, atol=0)
         assert (after[1]["param_groups"], after[2]) == (before[1]["param_groups"], before[2])
+        return "refused"
 
 
 @examples(100)

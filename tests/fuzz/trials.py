@@ -96,8 +96,7 @@ def tallied(check):
     @wraps(check)
     def logged(folder, *example):
         try:
-            check(folder, *example)
-            outcome = "passed"
+            outcome = check(folder, *example) or "passed"
         except UnsatisfiedAssumption:
             outcome = "unstable"
         except Exception as error:
