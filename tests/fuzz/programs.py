@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 MAX_ELEMENTS = 20_000
 OPS = {}
@@ -290,6 +291,79 @@ def loss(line, x):
     weight = line.pick(None, torch.linspace(1, 2, x.shape[-1], dtype=x.dtype))
     options = {"ignore_index": line.pick(-100, 1), "reduction": reduction, "label_smoothing": line.pick(0.0, 0.0, 0.1)}
     return F.cross_entropy(rows, labels(line, rows, x.shape[-1]), weight, **options).add(1).log()
+
+
+@op
+def indexed(line, x):
+    dim = line.dim(x)
+    at, y = (torch.arange(x.shape[dim]) * line.pick(1, 2, 5) + 1) % x.shape[dim], line.partner(x).expand_as(x)
+    everywhere = at.view(-1, *[1] * (x.ndim - 1 - dim)).expand_as(x)
+    return line.pick(
+        lambda: x[(slice(None),) * dim + (at,)],
+        lambda: x.index_select(dim, at),
+        lambda: x.gather(dim, everywhere),
+        lambda: x.scatter_add(dim, everywhere, y),
+        lambda: x.clone().index_add_(dim, at, y),
+        lambda: x.repeat_interleave(2, dim),
+        lambda: x.tril(),
+    )()
+
+
+@op
+def statistic(line, x):
+    dim = line.dim(x)
+    # The ramp breaks ties, which rounding would otherwise decide.
+    ramped = x + torch.linspace(0, 1, x.numel(), dtype=x.dtype).view(x.shape).sqrt()
+    return line.pick(
+        lambda: x - ramped.max(dim, True).values,
+        lambda: ramped.amax(dim),
+        lambda: ramped.sort(dim).values,
+        lambda: torch.addcmul(x, *torch.var_mean(x.tanh(), dim, correction=0, keepdim=True)),
+        lambda: F.normalize(x + 0.37, dim=dim, eps=0.1),
+        lambda: F.rms_norm(x, x.shape[-1:], line.maybe(x.shape[-1]), 0.01),
+    )()
+
+
+@op
+def recurrent(line, x):
+    x, units = x[:, :4].flatten(2), line.pick(4, 16)
+    gates, state = line.pick(3, 4), x.new_zeros(1, len(x), units)
+    weights = [line.weight(gates * units, *shape) for shape in ([x.shape[-1]], [units], [], [])]
+    function, start = (torch.gru, state) if gates == 3 else (torch.lstm, (state, state))
+    return line.pick(*function(x, start, weights, True, 1, 0.0, True, False, True))
+
+
+@op
+def stateful(line, x):
+    """A buffer that is read before or after the forward writes it."""
+    running, _ = line.statistics(x.shape[-1])
+    before = x * running.clone()
+    running.lerp_(x.detach().reshape(-1, x.shape[-1]).tanh().sum(0) / max(len(x), 1), 0.1)
+    return line.pick(before, x + running, before + running)
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (grad * ctx.saved_tensors[0].cos()).div_(2)
+
+
+@op
+def steered(line, x):
+    y, hooked = line.partner(x), x * 1
+    if hooked.requires_grad:
+        hooked.register_hook(torch.tanh)
+    return line.pick(
+        lambda: hooked,
+        lambda: Halved.apply(x),
+        lambda: checkpoint(lambda x: (x * y).sin().tanh(), x, use_reentrant=False, preserve_rng_state=False),
+        lambda: x.sin() if x.sum().mul(3).sin() > 0.123 else x * y.tanh(),
+    )()
 
 
 class Program(nn.Module):

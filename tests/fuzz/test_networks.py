@@ -37,6 +37,11 @@ def split(draw, shape, shapes):
     return {"axis": axis + 1, "split_number": count}, [part] * count
 
 
+def recurrent(draw, shape, shapes):
+    unit, every = draw(st.sampled_from([shape[-1], 8])), draw(st.booleans())
+    return {"unit": unit, "return_sequences": every}, [(*shape[:every], unit)]
+
+
 def _alike(draw, shape, shapes):
     return draw(st.sampled_from([name for name, other in shapes.items() if other == shape]))
 
@@ -50,6 +55,9 @@ LAYERS = {
     "fully_connected": fully_connected,
     "conv2d": conv2d,
     "pooling2d": pooling2d,
+    "lstm": recurrent,
+    "gru": recurrent,
+    "multi_head_attention": lambda draw, shape, shapes: ({"num_heads": 2 - shape[-1] % 2}, [shape]),
     "split": split,
     "concat": concat,
     "addition": lambda draw, shape, shapes: ({"other": _alike(draw, shape, shapes)}, [shape]),
@@ -62,6 +70,10 @@ LAYERS = {
     "reshape": lambda draw, shape, shapes: ({"target_shape": shape[::-1]}, [shape[::-1]]),
 }
 WEIGHTED = ["fully_connected", "conv2d", "batch_normalization", "layer_normalization"]
+RANKS = {"conv2d": 3, "pooling2d": 3, "lstm": 2, "gru": 2, "multi_head_attention": 2}
+#: After a batch of this size come shorter ones, under the same budget.
+SHORTER = {8: 7}
+TREATMENTS = [{}, {}, {"clip_grad_by_norm": 0.05}, {"weight_decay": 0.1}, {"weight_regularizer": "l2norm"}]
 
 
 @st.composite
@@ -73,16 +85,19 @@ def graphs(draw):
     for index in range(draw(st.integers(2, 10))):
         source = draw(st.just(list(shapes)[-1]) | st.sampled_from(list(shapes)))
         shape, name = shapes[source], f"n{index}"
-        kinds = [kind for kind in (*WEIGHTED, *LAYERS) if len(shape) == 3 or not kind.endswith("2d")]
+        kinds = [kind for kind in (*WEIGHTED, *LAYERS) if len(shape) == RANKS.get(kind, len(shape))]
+        kinds = [kind for kind in kinds if LAYERS[kind] is not recurrent or shape[0] <= 6]
         kind = draw(st.sampled_from(kinds)) if index else "fully_connected"
         properties, outputs = LAYERS[kind](draw, shape, shapes)
         inputs = [source, *([properties.pop("other")] if "other" in properties else [])]
-        if kind in WEIGHTED:
+        inputs *= 3 if kind == "multi_head_attention" else 1
+        if kind in WEIGHTED or RANKS.get(kind) == 2:
             owner = owners.setdefault(repr((kind, shape, properties | {"activation": None})), name)
             if owner != name and draw(st.booleans()):
                 properties["shared_from"] = owner
             elif owner != name:
                 properties["trainable"] = draw(st.booleans())
+        properties |= draw(st.sampled_from(TREATMENTS)) if kind in WEIGHTED[:2] else {}
         nodes.append((kind, {"name": name, "input_layers": inputs, **properties}))
         slots = [f"{name}({slot})" for slot in range(len(outputs))]
         shapes |= dict(zip(slots, outputs, strict=True))
@@ -100,7 +115,8 @@ def check(folder, graph, size, training):
 
     def make_batches(count):
         torch.default_generator.manual_seed(0)
-        return [[torch.rand(size, *shape, dtype=torch.float64) for shape in shapes] for _ in range(count)]
+        sizes = [size, *[SHORTER.get(size, size)] * (count - 1)]
+        return [[torch.rand(rows, *shape, dtype=torch.float64) for shape in shapes] for rows in sizes]
 
     torch.default_generator.manual_seed(0)
     network = Network([LayerNode(kind, **properties) for kind, properties in nodes]).double()
@@ -109,7 +125,7 @@ def check(folder, graph, size, training):
 
 @pytest.mark.usefixtures("fine_tiles")
 @examples(15)
-@given(graphs(), st.sampled_from([8, 5, 1]), trainings)
+@given(graphs(), st.sampled_from([8, 5, 1, 12]), trainings)
 def test_in_tiles(tmp_path, graph, size, training):
     assume(size > 1 or all(kind != "batch_normalization" for kind, _ in graph[0]))
     check(tmp_path, graph, size, training)
