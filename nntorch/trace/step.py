@@ -19,10 +19,12 @@ def trace_step(
     *,
     scaled: bool = False,
     frugal: bool = False,
+    accumulate: int = 1,
 ) -> Trace:
     """The gradients are those of `weights`, and of the inputs that require one, that the loss depends on.
 
     If `scaled`, the backward starts from a seed, the loss scale, and not from 1. `frugal` is for a step with a budget.
+    The backward is that of the loss over `accumulate`, which a hook or a 16-bit type can tell from dividing afterwards.
     """
     if torch.is_inference_mode_enabled():
         raise TraceError("A training step cannot run under torch.inference_mode(). Call it outside.")
@@ -34,7 +36,8 @@ def trace_step(
             tensors, results = take_apart(step_results(step_forward(model, loss_fn, *shape.fill(tracing.inputs))))
             outputs = [recorder.ref(tensor) for tensor in tensors]
             seeds = [recorder.seed(tensors[0])] if scaled else []
-            gradients = tracing.gradients(tensors[:1], seeds or [None], weights)
+            losses = [tensors[0] / accumulate if accumulate > 1 else tensors[0]]
+            gradients = tracing.gradients(losses, seeds or [None], weights)
         return Trace(*tracing.parts(outputs, results, gradients), list(map(recorder.ref, seeds)))
 
     return guarded_trace(model, batch, [loss_fn], body, frugal)
