@@ -163,7 +163,16 @@ class TrainStep:
         options += (self._replicas and self._replicas.layout,)
         key = batch.signature, structure(self.optimizer, rule), *map(id, options[:3]), *options[3:], not self.scaler
         scaled, frugal = self.scaler is not None, self.budget is not None
-        trace = partial(trace_step, self.model, self.loss_fn, weights, batch, scaled=scaled, frugal=frugal)
+        trace = partial(
+            trace_step,
+            self.model,
+            self.loss_fn,
+            weights,
+            batch,
+            scaled=scaled,
+            frugal=frugal,
+            accumulate=self.accumulate,
+        )
         return self._session.entry(key, trace, lambda traced: self._make(traced, rule, hooked), wrong)
 
     def _make(self, trace: Trace, rule: Rule | None, hooked: bool) -> _Step:
@@ -207,7 +216,7 @@ class TrainStep:
                 program, [*zip(weights, owners, gradients, strict=True)], updates, self.max_grad_norm
             )
         else:
-            program, totals = deferred.with_totals(program, [*zip(owners, gradients, strict=True)], 1 / self.accumulate)
+            program, totals = deferred.with_totals(program, [*zip(owners, gradients, strict=True)])
             if replicas and final:
                 own = dict(zip(positions, totals, strict=True))
                 program = with_mean_totals(program, replicas.exchange, layout, own, overlap)

@@ -19,8 +19,8 @@ from nntorch.updates.rules import Rule
 _PROBE_SIDE = 32
 
 
-def with_totals(program: Program, gradients: Sequence[tuple[Ref, Ref]], share: float) -> tuple[Program, list[Ref]]:
-    """For each (tensor, its gradient), add `share` of the gradient to a total that the caller supplies."""
+def with_totals(program: Program, gradients: Sequence[tuple[Ref, Ref]]) -> tuple[Program, list[Ref]]:
+    """For each (tensor, its gradient), add the gradient to a total that the caller supplies."""
     build, names = Builder(), dict(program.names)
     name_of = {ref: name for name, ref in reversed(names.items())}
     totals: list[Ref] = []
@@ -30,7 +30,7 @@ def with_totals(program: Program, gradients: Sequence[tuple[Ref, Ref]], share: f
         name = name_of.get(owner, f"optimizer:weight{len(totals)}")
         names[f"{name}:total"] = total
         build.origin = Origin(name.rpartition(":")[0], phase="apply_gradient")
-        build.call(add_to, total=total, term=grad, alpha=share)
+        build.call(add_to, total=total, term=grad, alpha=1)
         totals.append(total)
     return replace(program, calls=[*program.calls, *build.calls], names=names), totals
 
