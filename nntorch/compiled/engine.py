@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,10 +18,10 @@ from nntorch.program import Ref, Storage
 from nntorch.runtime.pools import Lease
 from nntorch.runtime.process import return_free_memory
 from nntorch.runtime.runner import Runner
-from nntorch.runtime.session import Entry, Session
+from nntorch.runtime.session import Entry, Key, Session
 from nntorch.runtime.swap import SwapFolder
 from nntorch.trace import autograd
-from nntorch.trace.batch import Batch
+from nntorch.trace.batch import Batch, take_apart
 from nntorch.trace.forward import BACKWARD, ForwardTrace, trace_forward
 from nntorch.trace.recorder import is_recording
 from planner import Plan
@@ -76,33 +76,37 @@ class Engine:
                 "A plan has no rules for torch.func transforms or forward-mode derivatives. Apply them to the model "
                 "that was given to nntorch.compile, which shares the weights."
             )
-        batch, differentiating = Batch(args, kwargs), torch.is_grad_enabled()
-        if (not differentiating and batch.kinds in self._stateful) or not self.session.admits(
-            batch, (differentiating, self.model.training)
-        ):
+        batch, differentiating, session = Batch(args, kwargs), torch.is_grad_enabled(), self.session
+        if batch.kinds and not differentiating and batch.kinds in self._stateful:
             return self._plain(batch)
-        try:
-            return self._planned(batch, differentiating)
-        except TraceError:
-            # Generating text calls the model with a cache that grows, which no plan could follow.
-            if differentiating or not batch.kinds or self.session.budget is not None:
-                raise
-            self._stateful.add(batch.kinds)
+        trace = partial(trace_forward, self.model, batch, session.budget is not None)
+        admits: Callable[..., bool] = session.admits
+        find = partial(session.entry, self._key(batch), trace, self._new_entry)
+        if torch.is_inference_mode_enabled():
+            # Inference mode hides how torch's ops are made of simpler ones, so it shares the plan of no_grad.
+            admits, find = partial(_under_no_grad, admits), partial(_under_no_grad, find)
+        with self.lock:
+            try:
+                if admits(batch, (differentiating, self.model.training), self._key):
+                    return session.attempt(find, batch, partial(self._run, batch.tensors))
+            except TraceError:
+                # Generating text calls the model with a cache that grows, which no plan could follow.
+                if differentiating or not batch.kinds or session.budget is not None:
+                    raise
+                self._stateful.add(batch.kinds)
         return self._plain(batch)
+
+    def _key(self, batch: Batch) -> Key:
+        differentiating = torch.is_grad_enabled()
+        return batch.signature, differentiating, 0 if differentiating and self.model.training else self._gradient_bytes
 
     def _plain(self, batch: Batch) -> Any:
         self.plan = None
-        return self.model.forward(*batch.args, **batch.kwargs)
-
-    def _planned(self, batch: Batch, differentiating: bool) -> Any:
-        key = batch.signature, differentiating, 0 if differentiating and self.model.training else self._gradient_bytes
-        trace = partial(trace_forward, self.model, batch, self.session.budget is not None)
-        find = partial(self.session.entry, key, trace, self._new_entry)
-        if torch.is_inference_mode_enabled():
-            # Inference mode hides how torch's ops are made of simpler ones, so it shares the plan of no_grad.
-            find = partial(_under_no_grad, find)
-        with self.lock:
-            return self.session.attempt(find, batch, partial(self._run, batch.tensors))
+        returned = self.model.forward(*batch.args, **batch.kwargs)
+        if self.session.budget is not None:
+            self.session.pools.enter(lease := Lease(self.session.plain_bytes))
+            autograd.hold_until_backward(take_apart(returned)[0], lease)
+        return returned
 
     def _new_entry(self, trace: ForwardTrace) -> Forward:
         variant = self._variant(trace, self.expected(trace))
@@ -165,6 +169,6 @@ class Engine:
         return trace.results.fill(tensors)
 
 
-def _under_no_grad(find: Callable[[Collection[Forward]], Forward], wrong: Collection[Forward]) -> Forward:
+def _under_no_grad(function: Callable[..., Any], *args: Any) -> Any:
     with torch.inference_mode(False), torch.no_grad():
-        return find(wrong)
+        return function(*args)

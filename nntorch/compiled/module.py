@@ -30,6 +30,11 @@ def compile(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"nntorch.compile takes an nn.Module, but got {type(model).__name__}. Wrap it in one.")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError(
+            "The model is a DistributedDataParallel, whose hooks a plan never runs. Compile first and wrap the result: "
+            "DistributedDataParallel(nntorch.compile(model))."
+        )
     if isinstance(vars(type(model)).get("forward"), _Forward):
         model = model._nntorch_engine.model  # type: ignore[assignment, union-attr]
     compiled = object.__new__(_compiled_class(type(model)))  # type: ignore[arg-type]

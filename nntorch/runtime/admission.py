@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-#: The shape of each tensor of a batch.
-Sizes = tuple[tuple[int, ...], ...]
+from nntorch.trace.batch import Sizes
 
 #: So many shapes are planned as soon as they appear, and so many more that only have another number of samples.
-_AT_ONCE, _OTHER_COUNTS = 2, 3
-#: The next shape has to be seen this often, and each one after it twice as often as the one before.
+_AT_ONCE, _OTHER_COUNTS = 8, 3
+#: The next shape has to be seen this often, and each one after it that many times more.
 _SIGHTINGS = 16
 #: Counts start again when there are this many, so that they take bounded memory.
 _MAX_COUNTED = 2048
@@ -20,26 +19,36 @@ class Admission:
     """
 
     def __init__(self) -> None:
-        self._admitted: set[Sizes] = set()
-        self._samples: set[Sizes] = set()
+        self.admitted: set[Sizes] = set()
         self._seen: Counter[Sizes] = Counter()
         self._at_once, self._other_counts, self._sightings = _AT_ONCE, _OTHER_COUNTS, _SIGHTINGS
+        self._crowded = False
 
     def admits(self, sizes: Sizes) -> bool:
-        if sizes in self._admitted:
+        if sizes in self.admitted:
             return True
         if len(self._seen) == _MAX_COUNTED:
             self._seen.clear()
         self._seen[sizes] += 1
-        sample = tuple(shape[1:] for shape in sizes)
-        if self._other_counts and sample in self._samples:
-            self._other_counts -= 1
-        elif self._at_once:
+        if self._at_once:
             self._at_once -= 1
+        elif self._other_counts and _sample(sizes) in map(_sample, self.admitted):
+            self._other_counts -= 1
         elif self._seen[sizes] >= self._sightings:
-            self._sightings *= 2
+            # Once plans push each other out, more of them gain nothing.
+            self._sightings += self._sightings if self._crowded else _SIGHTINGS
         else:
             return False
-        self._admitted.add(sizes)
-        self._samples.add(sample)
+        self.admitted.add(sizes)
         return True
+
+    def forget(self, sizes: Sizes) -> None:
+        """The shape has lost its plan, and has to earn another."""
+        if sizes in self.admitted:
+            self.admitted.remove(sizes)
+            self._seen.pop(sizes, None)
+            self._crowded = True
+
+
+def _sample(sizes: Sizes) -> Sizes:
+    return tuple(shape[1:] for shape in sizes)

@@ -21,6 +21,7 @@ class Lease:
 
     #: What its forward holds besides the pool: inputs and outputs.
     nbytes: int
+    #: None for a forward that ran as plain PyTorch.
     pool: Pool | None = None
 
 
@@ -46,8 +47,11 @@ class Pools:
         self._taken[pool] = self._calls
         if lease is not None:
             lease.pool = pool
-            self.leases.add(weakref.ref(lease, self.leases.discard))
+            self.enter(lease)
         return pool
+
+    def enter(self, lease: Lease) -> None:
+        self.leases.add(weakref.ref(lease, self.leases.discard))
 
     def _choose(self, plan: Plan, device: torch.device) -> Pool:
         self.several |= bool(self.leases)
@@ -86,7 +90,7 @@ class Pools:
 
     def _room(self, plan: Plan) -> int:
         """The bytes that the budget leaves for pools that are free."""
-        waiting = sum(lease.nbytes + lease.pool.nbytes for lease in self._waiting() if lease.pool)
+        waiting = sum(lease.nbytes + (lease.pool.nbytes if lease.pool else 0) for lease in self._waiting())
         return (plan.budget or 0) - (plan.peak_bytes - plan.arena_bytes) - waiting
 
     def _require_room(self, plan: Plan) -> None:

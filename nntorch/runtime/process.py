@@ -26,6 +26,10 @@ def libc() -> Any:
 def return_free_memory() -> None:
     """Tracing and planning leave garbage that glibc would otherwise keep for the rest of the run."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if hasattr(libc(), "malloc_trim"):
         libc().malloc_trim(0)
 

@@ -1,17 +1,20 @@
 """The plans of one model: which of them is valid for a call, and the pools and swap folder that they share."""
 
 import logging
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from nntorch.budget import Budget, Planned
 from nntorch.guards import Guard
 from nntorch.program import Program, Storage
+from nntorch.runtime import footprint, headroom
 from nntorch.runtime.admission import Admission
 from nntorch.runtime.pools import Lease, Pools
 from nntorch.runtime.process import return_free_memory, tidying
@@ -35,6 +38,11 @@ _TRACES_PER_FULL_COLLECTION = 16
 _MAX_GUARDS, _MAX_BRANCHES = 4, 8
 #: So many traces in a row for one batch shape mean that something changes at every step.
 _RETRACES_TO_WARN = 8
+#: Without a budget, a shape runs as plain PyTorch if it is expected to take at most this share of the free memory.
+_COMFORTABLE = 2 / 3
+
+#: A batch's signature, followed by whatever else a plan is made for.
+Key = tuple[Any, ...]
 
 
 @dataclass(eq=False)
@@ -47,6 +55,8 @@ class Entry:
     snapshot: Snapshot | None = field(default=None, kw_only=True)
     #: Other states of the model that gave the same program.
     guards: list[tuple[Guard, Shape]] = field(default_factory=list, kw_only=True)
+    #: A bound on what the traced calls allocate as plain PyTorch.
+    allocated: float = field(default=math.inf, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -87,25 +97,77 @@ class Session(Generic[E]):
     def __init__(self, budget: Budget, swap: SwapFolder | None, poison: bool) -> None:
         self.budget, self.swap, self._poison = budget, swap, poison
         self.pools = Pools(self._forget_pool)
-        self._entries: dict[Hashable, list[E]] = {}
+        self._entries: dict[Key, list[E]] = {}
         #: The last item of `_entries`, which are in order of use.
-        self._latest: tuple[Hashable, list[E]] | None = None
+        self._latest: tuple[Key, list[E]] | None = None
         self._admissions: defaultdict[Hashable, Admission] = defaultdict(Admission)
         self._traces, self._retraces, self._retraced = 0, 0, False
+        #: Under a budget, it is set while the allocator may hold blocks from steps that ran as plain PyTorch.
+        self._growth: headroom.Growth | None = None
+        #: The bound on the working memory of the last call that ran plainly under a budget.
+        self.plain_bytes = 0
 
-    def admits(self, batch: Batch, mode: Hashable) -> bool:
-        """Whether the batch runs from a plan. Only a plan keeps a budget, so with one, every batch does."""
-        if self.budget is not None or self.swap is not None or self._admissions[mode].admits(batch.sizes):
+    def admits(self, batch: Batch, mode: Hashable, key: Callable[[Batch], Key] | None = None) -> bool:
+        """Whether the batch runs from a plan. A rare shape does not, if there is room for it to run without one.
+
+        `key` gives the key of the batch's entry.
+        """
+        if self.budget == "min" or self.swap is not None:
             return True
-        log.info("Running as plain PyTorch, because these shapes are rare so far: %s", batch.sizes)
+        admission = self._admissions[mode]
+        if not admission.admits(batch.sizes):
+            has_room = self._within_free_memory if self.budget is None else self._within_budget
+            if has_room(key(batch) if key else (batch.signature,)):
+                log.info("Running as plain PyTorch, because these shapes are rare so far: %s", batch.sizes)
+                return False
+            admission.admitted.add(batch.sizes)
+        return True
+
+    def _alike(self, key: Key) -> list[tuple[Key, E]]:
+        """The entries whose keys differ from this one only in the batch."""
+        return [
+            (its, entry) for its, entries in self._entries.items() if its[1 : len(key)] == key[1:] for entry in entries
+        ]
+
+    def _within_free_memory(self, key: Key) -> bool:
+        known = [(its[0][0], entry.planned) for its, entry in self._alike(key)]
+        needs = [footprint.estimated_bytes(planned.plan, sizes, key[0][0]) for sizes, planned in known]
+        return bool(known) and min(needs) <= _COMFORTABLE * headroom.free_bytes(known[0][1].program.device)
+
+    def _within_budget(self, key: Key) -> bool:
+        """Whether the trace of a larger batch shows that this one fits. If so, room is made for it."""
+        assert isinstance(self.budget, int)
+        # A plain forward could take the room that the next one needs for its arena.
+        if self.pools.several or self.pools.leases or len(key) == 1:
+            return False
+        sizes, form, _ = key[0]
+        larger = [(its, e) for its, e in self._alike(key) if its[0][1] == form and footprint.covers(its[0][0], sizes)]
+        for its, entry in sorted(larger, key=lambda pair: pair[1].allocated):
+            # A model may treat short inputs in another way, which takes more.
+            smaller = (e for others, e in self._alike(key) if footprint.covers(its[0][0], others[0][0]))
+            allocated = max(other.allocated for other in smaller)
+            if (spare := self.budget - entry.planned.plan.peak_bytes - allocated) >= 0 and entry.is_valid():
+                self._use(its)
+                self._shed(entry.planned.program.device, spare)
+                self.plain_bytes = int(allocated)
+                return True
         return False
 
-    def entry(self, key: Hashable, trace: Callable[[], T], plan: Callable[[T], E], wrong: Collection[E] = ()) -> E:
-        """A valid entry other than those in `wrong`, made if there is none."""
+    def _shed(self, device: torch.device, spare: float) -> None:
+        """Give back the pools and the allocator's spare blocks, if they have grown to more than `spare` bytes."""
+        if self._growth is None or self._growth.nbytes() > spare:
+            self.pools.drop_free()
+            self._growth = headroom.Growth(device)
+
+    def _use(self, key: Key) -> list[E]:
         if self._latest is None or self._latest[0] != key:
             self._entries[key] = self._entries.pop(key, [])
             self._latest = key, self._entries[key]
-        variants = self._latest[1]
+        return self._latest[1]
+
+    def entry(self, key: Key, trace: Callable[[], T], plan: Callable[[T], E], wrong: Collection[E] = ()) -> E:
+        """A valid entry other than those in `wrong`, made if there is none."""
+        variants = self._use(key)
         for entry in reversed(variants) if len(wrong) < _MAX_BRANCHES else ():
             if entry not in wrong and entry.is_valid():
                 return entry
@@ -117,13 +179,15 @@ class Session(Generic[E]):
         with tidying(everything=self._traces % _TRACES_PER_FULL_COLLECTION == 1):
             return self._made(key, variants, trace(), plan)
 
-    def _made(self, key: Hashable, variants: list[E], traced: T, plan: Callable[[T], E]) -> E:
+    def _made(self, key: Key, variants: list[E], traced: T, plan: Callable[[T], E]) -> E:
         for entry in variants:
             if entry.trace.fingerprint == traced.fingerprint:
                 entry.adopt(traced.guard, traced.results)
                 return entry
-        self._evict()
+        self._evict(key)
+        allocated = footprint.allocated_bytes(traced)
         entry = plan(traced)
+        entry.allocated = allocated
         self._entries.setdefault(key, variants).append(entry)
         return entry
 
@@ -150,6 +214,12 @@ class Session(Generic[E]):
                 entry.unbind()
         if self.budget is not None:
             self.pools.drop_free()
+            self._trim()
+
+    def _trim(self) -> None:
+        if self._growth is not None:
+            self._growth.trim()
+            self._growth = None
 
     def release(self) -> None:
         """Give back the pools that no forward is waiting on. The plans stay, and the next call binds one again."""
@@ -159,6 +229,8 @@ class Session(Generic[E]):
     def runner(self, entry: E, lease: Lease | None = None) -> Runner:
         """The entry's plan, bound to a pool that nothing else is using. A lease keeps it so for as long as it lives."""
         planned = entry.planned
+        if self._growth is not None and self._growth.nbytes() > (planned.plan.budget or 0) - planned.plan.peak_bytes:
+            self._trim()
         pool = self.pools.take(planned.plan, planned.program.device, lease)
         if (key := (id(planned), pool)) not in entry.runners:
             entry.snapshot = Snapshot(entry.trace.tensors)
@@ -202,12 +274,16 @@ class Session(Generic[E]):
         for entry in self._all():
             entry.runners = {key: runner for key, runner in entry.runners.items() if key[1] is not pool}
 
-    def _evict(self) -> None:
+    def _evict(self, needed: Key) -> None:
         while len(kept := self._all()) > (_ALWAYS_KEPT if self.budget is None else 1):
             if len(kept) < _MAX_PLANS and sum(entry.size for entry in kept) < self._calls_to_keep(kept):
                 break
             next(variants for variants in self._entries.values() if variants).pop(0).unbind()
+        unplanned = {key[0][0] for key in self._entries}
         self._entries = {key: variants for key, variants in self._entries.items() if variants}
+        for sizes in unplanned - {key[0][0] for key in (needed, *self._entries)}:
+            for admission in self._admissions.values():
+                admission.forget(sizes)
         self._latest = None
 
     def _calls_to_keep(self, kept: Collection[E]) -> float:

@@ -77,6 +77,14 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def hold_until_backward(outputs: Sequence[Tensor], thing: object) -> None:
+    """Keep `thing` alive until a backward frees the graph of the outputs, or nothing refers to that graph any more."""
+    held = [thing]
+    for output in outputs:
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(lambda _: None if keeps_graph() else held.clear())
+
+
 def accumulates(node: Any) -> bool:
     """Whether the running backward adds to the `.grad` of the leaf that has this node."""
     try:

@@ -22,6 +22,8 @@ _shape, _kind = attrgetter("shape"), attrgetter("dtype", "device", "requires_gra
 
 #: The shape of each tensor of a batch.
 Sizes = tuple[tuple[int, ...], ...]
+#: The sizes, all that does not change with them, and the strides.
+Signature = tuple[Sizes, Hashable, Sizes]
 
 
 @dataclass(frozen=True)
@@ -134,9 +136,8 @@ class Batch:
             self.tensors, nesting = take_apart((args, kwargs))
             self.kinds = nesting.kinds()
         self.sizes: Sizes = tuple(map(_shape, self.tensors))
-        #: The rest of the signature.
-        self.form = nesting, *map(_kind, self.tensors), *map(Tensor.is_conj, self.tensors)
-        self.signature = self.sizes, self.form, *map(Tensor.stride, self.tensors)
+        form = nesting, *map(_kind, self.tensors), *map(Tensor.is_conj, self.tensors)
+        self.signature: Signature = self.sizes, form, tuple(map(Tensor.stride, self.tensors))
 
     @property
     def shape(self) -> Shape:
