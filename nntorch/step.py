@@ -21,7 +21,7 @@ from nntorch.program import Program, Ref
 from nntorch.rewrites import rewrite
 from nntorch.runtime.process import DeferredInterrupt
 from nntorch.runtime.runner import Observer, Runner
-from nntorch.runtime.session import Entry, Session
+from nntorch.runtime.session import Entry, Key, Session
 from nntorch.runtime.swap import SwapFolder
 from nntorch.trace.autograd import has_hooks
 from nntorch.trace.batch import Batch, take_apart
@@ -149,30 +149,21 @@ class TrainStep:
             self._accumulated = (accumulated + 1) % self.accumulate
             raise
 
+    def _key(self, batch: Batch) -> Key:
+        """It begins with the batch's signature, the update rule, and whether any weight has hooks."""
+        optimizer, rule = self.optimizer, find_rule(self.optimizer)
+        hooked = any(has_hooks(weight) for group in optimizer.param_groups for weight in group["params"])
+        owners = id(self.model), id(self.loss_fn), id(optimizer), self._replicas and self._replicas.layout
+        options = self.max_grad_norm, self.accumulate, not self.scaler
+        return batch.signature, rule, hooked, structure(optimizer, rule), owners, options
+
     def _entry(self, batch: Batch, wrong: Collection[_Step] = ()) -> _Step:
-        rule, weights = find_rule(self.optimizer), self._weights()
-        hooked = any(map(has_hooks, weights))
-        options: tuple[Any, ...] = (
-            self.model,
-            self.loss_fn,
-            self.optimizer,
-            self.max_grad_norm,
-            self.accumulate,
-            hooked,
-        )
-        options += (self._replicas and self._replicas.layout,)
-        key = batch.signature, structure(self.optimizer, rule), *map(id, options[:3]), *options[3:], not self.scaler
-        scaled, frugal = self.scaler is not None, self.budget is not None
-        trace = partial(
-            trace_step,
-            self.model,
-            self.loss_fn,
-            weights,
-            batch,
-            scaled=scaled,
-            frugal=frugal,
-            accumulate=self.accumulate,
-        )
+        _, rule, hooked, *_ = key = self._key(batch)
+
+        def trace() -> Trace:
+            how = {"scaled": self.scaler is not None, "frugal": self.budget is not None}
+            return trace_step(self.model, self.loss_fn, self._weights(), batch, accumulate=self.accumulate, **how)
+
         return self._session.entry(key, trace, lambda traced: self._make(traced, rule, hooked), wrong)
 
     def _make(self, trace: Trace, rule: Rule | None, hooked: bool) -> _Step:
@@ -231,7 +222,7 @@ class TrainStep:
         if any(tensor.is_meta for tensor in batch.tensors):
             raise TraceError("The batch is on the meta device, which has no data to train on. Use plan_for with it.")
         self._session.swap_weights(self.model.parameters())
-        admitted = self._session.admits(batch, self.model.training)
+        admitted = self._session.admits(batch, self.model.training, self._key)
         if self._replicas and not self._replicas.layout.settled:
             if admitted:
                 self._entry(batch)  # Its trace proposes the order of the buckets.

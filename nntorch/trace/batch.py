@@ -93,33 +93,39 @@ def _holds_tensors(value: Any, depth: int) -> bool:
     return any(isinstance(item, Tensor) or _holds_tensors(item, depth - 1) for item in tree_flatten(vars(value))[0])
 
 
-def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
-    tensors: list[Tensor] = []
-    slots: dict[int, _Slot] = {}
-    inside: set[int] = set()
+class _Parts:
+    """Not closures, which would refer to each other and so keep the tensors alive until garbage is collected."""
 
-    def leaf(value: Any) -> _Slot | _Value | _Record:
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._slots: dict[int, _Slot] = {}
+        self._inside: set[int] = set()
+
+    def shape(self, value: Any) -> Shape:
+        leaves, spec = tree_flatten(value)
+        return Shape(spec, tuple(map(self._leaf, leaves)))
+
+    def _leaf(self, value: Any) -> _Slot | _Value | _Record:
         if isinstance(value, Tensor):
-            if id(value) not in slots:
-                slots[id(value)] = _Slot(len(tensors))
-                tensors.append(value)
-            return slots[id(value)]
+            if id(value) not in self._slots:
+                self._slots[id(value)] = _Slot(len(self.tensors))
+                self.tensors.append(value)
+            return self._slots[id(value)]
         if issubclass(type(value), _VALUES):
             return _Value((type(value), repr(value)), value)  # type: ignore[arg-type]
-        if id(value) not in inside and _holds_tensors(value, _MAX_DEPTH):
+        if id(value) not in self._inside and _holds_tensors(value, _MAX_DEPTH):
             blank = copy.copy(value)
             vars(blank).update(tree_map(lambda _: None, vars(value)))
-            inside.add(id(value))
-            attributes = shape(dict(vars(value)))
-            inside.remove(id(value))
+            self._inside.add(id(value))
+            attributes = self.shape(dict(vars(value)))
+            self._inside.remove(id(value))
             return _Record(_Value(type(value), blank), attributes)  # type: ignore[arg-type]
         return _Value(id(value), value)
 
-    def shape(value: Any) -> Shape:
-        leaves, spec = tree_flatten(value)
-        return Shape(spec, tuple(map(leaf, leaves)))
 
-    return tensors, shape(nest)
+def take_apart(nest: Any) -> tuple[list[Tensor], Shape]:
+    parts = _Parts()
+    return parts.tensors, parts.shape(nest)
 
 
 class Batch:

@@ -172,14 +172,18 @@ def test_what_the_user_keeps_stays_valid():
     assert_same(script)
 
 
-def test_a_kept_loss_does_not_keep_its_batch():
-    model, x = nntorch.compile(small_net()), data()
-    model(data())
-    loss, alive = model(x).sum(), weakref.ref(x)
-    loss.backward()
-    del x
-    gc.collect()
-    assert alive() is None
+def test_a_batch_and_an_output_are_freed_at_once_although_the_loss_is_kept():
+    model, x = nntorch.compile(two_heads()), data()
+    model(x=data())
+    gc.disable()
+    try:
+        outputs = model(x=x)
+        loss, alive = outputs["a"].sum() + outputs["b"].sum(), [weakref.ref(x), weakref.ref(outputs["best"])]
+        loss.backward()
+        del x, outputs
+        assert [each() for each in alive] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_an_output_may_be_changed_in_place():

@@ -44,6 +44,8 @@ def test_only_modules_can_be_compiled():
         nntorch.compile(torch.relu)
     with pytest.raises(ValueError, match="budget"):
         nntorch.compile(small_net(), budget="plenty")
+    with pytest.raises(ValueError, match="Compile first"):
+        nntorch.compile(object.__new__(nn.parallel.DistributedDataParallel))
 
 
 @pytest.mark.parametrize("assign", [False, True])

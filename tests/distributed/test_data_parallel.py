@@ -190,7 +190,7 @@ def _uneven(accumulate):
     rank, size = dist.get_rank(), dist.get_world_size()
     model, own, plain, plain_optimizer = pair(Pooled)
     step, planned = together(model, own, accumulate=accumulate), []
-    for first in range(0, 6, accumulate):
+    for first in range(0, 12, accumulate):
         calls = range(first, first + accumulate)
         for call in calls:
             step(*own_batch(call, rank))
