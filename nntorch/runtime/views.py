@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -38,21 +39,10 @@ def bind(call: Call, resolve: Callable[[Ref], Any]) -> Iterable[Thunk]:
 
 def late_thunk(call: Call, fixed: Mapping[Ref, Any], late: Mapping[Storage, Tensor]) -> Thunk:
     """Binds and runs a call, some of whose tensors are others at every step. All else is resolved beforehand."""
-
-    def is_late(value: object) -> bool:
-        return any(ref not in fixed for ref in refs_in(value))
-
-    def finder(value: Any) -> Callable[[], Any]:
-        if not is_late(value):
-            return repeat(map_refs(value, fixed.get)).__next__
-        if isinstance(value, Ref):
-            return _late_tensor(value, late)
-        items = list(map(finder, value))
-        return lambda: list(map(operator.call, items))
-
+    finder = partial(_finder, fixed=fixed, late=late)
     # The late ones have a place in it too, since some kernels pass their arguments on in order.
     ready = {name: map_refs(value, fixed.get) for name, value in call.args.items()}
-    waiting = [(name, finder(value)) for name, value in call.args.items() if is_late(value)]
+    waiting = [(name, finder(value)) for name, value in call.args.items() if _is_late(value, fixed)]
     outs, bind_kernel = list(map(finder, call.outs)), call.kernel.bind
 
     def run() -> None:
@@ -63,6 +53,20 @@ def late_thunk(call: Call, fixed: Mapping[Ref, Any], late: Mapping[Storage, Tens
             thunk()
 
     return run
+
+
+def _is_late(value: object, fixed: Mapping[Ref, Any]) -> bool:
+    return any(ref not in fixed for ref in refs_in(value))
+
+
+def _finder(value: Any, fixed: Mapping[Ref, Any], late: Mapping[Storage, Tensor]) -> Callable[[], Any]:
+    """Not a closure, which by calling itself would keep the arena alive until garbage is collected."""
+    if not _is_late(value, fixed):
+        return repeat(map_refs(value, fixed.get)).__next__
+    if isinstance(value, Ref):
+        return _late_tensor(value, late)
+    items = [_finder(item, fixed, late) for item in value]
+    return lambda: list(map(operator.call, items))
 
 
 def _late_tensor(ref: Ref, late: Mapping[Storage, Tensor]) -> Callable[[], Tensor]:
