@@ -1,7 +1,8 @@
 """The models that nntorch is measured and checked on, with random weights and data.
 
 `build(name)` gives `(model, batch)`, and `model(*batch)` is the loss. FULL holds the sizes for figures of memory and
-speed, and OTHERS further models and batch sizes to time. SMALL holds sizes at which comparing every number with plain PyTorch is quick.
+speed, and OTHERS further models and batch sizes to time. SMALL holds sizes at which comparing every number with plain
+PyTorch is quick.
 """
 
 from collections.abc import Callable

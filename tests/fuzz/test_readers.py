@@ -80,7 +80,7 @@ def damaged_ini(choices):
         lines[at : at + 1] = choices.choice([[], changed, added, added, added, [lines[at], choices.choice(others)]])
     if choices.random() < 0.3:
         lines = others
-        at = choices.choice([index for index, line in enumerate(lines) if line.startswith("[")][3:] + [len(lines)])
+        at = choices.choice([*[index for index, line in enumerate(lines) if line.startswith("[")][3:], len(lines)])
         lines[at:at] = new_section(choices)
     data = "\n".join(lines).encode()
     return damaged_bytes(data, choices) if choices.random() < 0.1 else data

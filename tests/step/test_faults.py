@@ -107,7 +107,7 @@ def test_a_second_ctrl_c_among_the_updates_says_that_weights_are_half_updated(wa
         model[0].weight.register_hook(torch.clone)
     elif way == "the optimizer's own":
         optimizer.register_step_post_hook(impatient)
-    with pytest.raises(KeyboardInterrupt, match="Some weights.*restore a checkpoint"):
+    with pytest.raises(KeyboardInterrupt, match=r"Some weights.*restore a checkpoint"):
         step(*batch)
 
 
