@@ -139,7 +139,8 @@ class Binder:
             if storage not in self._private:
                 self._private[storage] = torch.empty(storage.nbytes, dtype=torch.uint8, device=storage.device)
             view = window(self._private[storage], ref)
-        return self._views.setdefault(key, view) if cached else view
+        # Distinct empty tensors may have one offset, and torch refuses to write an object that it is also reading.
+        return self._views.setdefault(key, view) if cached and ref.numel else view
 
     def _swap_regions(self, swap: SwapFolder | None) -> dict[str, Region]:
         stored = list(dict.fromkeys(step.reads[0] for step in self._plan.steps if step.added == "swap_out"))

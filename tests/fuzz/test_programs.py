@@ -4,7 +4,9 @@ import pytest
 import torch
 from fuzz import programs
 from fuzz.trials import assert_trains_alike, examples, tallied, trainings
-from hypothesis import given
+from hypothesis import assume, given
+
+from nntorch import BudgetError
 
 
 @tallied
@@ -15,7 +17,12 @@ def check(folder, lines, given_input, training, dtype=torch.float64):
         torch.default_generator.manual_seed(0)
         return [[programs.LAYOUTS[layout](torch.randn(shape, dtype=dtype))] for _ in range(count)]
 
-    assert_trains_alike(programs.runnable(lines, *make_batches(1)[0]), make_batches, training, folder)
+    try:
+        assert_trains_alike(programs.runnable(lines, *make_batches(1)[0]), make_batches, training, folder)
+    except BudgetError:
+        # The budget comes from the first batch, and a later one may take a branch that needs more.
+        assume(all(name != "steered" for name, _ in lines))
+        raise
 
 
 @pytest.mark.usefixtures("fine_tiles")

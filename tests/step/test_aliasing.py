@@ -31,6 +31,13 @@ def test_a_product_does_not_overwrite_a_bias_that_is_also_a_factor():
     assert_same_training(model, [batch] * 2, sgd)
 
 
+def test_empty_tensors_at_one_offset_are_not_taken_for_one():
+    def scattered(x, gain):
+        return x.clone().index_add_(1, torch.arange(4), x * gain).sum() + gain.sin().sum()
+
+    assert_same_training(Function(scattered, (4,)).double(), [[torch.zeros(0, 4, dtype=torch.float64)]] * 2)
+
+
 def test_an_image_that_is_viewed_as_a_type_of_another_size_keeps_its_layout():
     def function(x, w):
         return torch.view_as_real(torch.view_as_complex(F.conv2d(x, w)[0, 0, 0].view(-1, 2)) * 1j)
