@@ -17,6 +17,7 @@ from nntorch.budget import Budget, parse_budget, plan_program
 from nntorch.distributed.calls import readiness, with_mean_totals, with_means
 from nntorch.distributed.replicas import Replicas
 from nntorch.errors import BudgetError, TraceError
+from nntorch.partition.held import check_training, clip_grad_norm_, trains_parts
 from nntorch.program import Program, Ref
 from nntorch.rewrites import rewrite
 from nntorch.runtime.process import DeferredInterrupt
@@ -167,6 +168,7 @@ class TrainStep:
         return self._session.entry(key, trace, lambda traced: self._make(traced, rule, hooked), wrong)
 
     def _make(self, trace: Trace, rule: Rule | None, hooked: bool) -> _Step:
+        check_training(self.model, self.optimizer, has_rule=rule is not None, scaled=self.scaler is not None)
         eager, trace.program = trace.program, rewrite(trace.program)
         plan = partial(self._plan, trace, eager, rule, hooked)
         # A bucket that travels while the next is computed takes memory, so a tight budget does without that.
@@ -188,6 +190,8 @@ class TrainStep:
         final = not hooked and len(weights) == len(owners)
         fused = fits_rule(rule, owners[: len(weights)], program.device) and self.scaler is None
         inside, positions = fused and final and self.accumulate == 1, list[int]()
+        # The joint norm of a partitioned network takes in the parts that other ranks hold.
+        inside &= self.max_grad_norm is None or not trains_parts(self.model, weights)
         if replicas:
             layout = replicas.layout
             positions = [layout.positions[id(weight)] for weight in weights]
@@ -343,7 +347,7 @@ class TrainStep:
             if self.max_grad_norm is not None and updates:
                 if scaler is not None:
                     scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(self._weights(), self.max_grad_norm)
+                clip_grad_norm_(self.model, self._weights(), self.max_grad_norm)
             loss = results[-1][0] if isinstance(results[-1], tuple) else results[-1]
             return replicas.mean(loss) if replicas and deferred.needs_closure(optimizer) else loss
 

@@ -15,6 +15,7 @@ from nntorch.errors import RankError
 from nntorch.machine import MIB
 from nntorch.network import LayerNode
 from nntorch.network.scaling import LossScaler
+from nntorch.partition.held import held_by
 from nntorch.program import Ref, Storage
 from nntorch.updates import deferred
 from nntorch.updates.rules import Rule
@@ -202,6 +203,11 @@ def _is_setting(value: object) -> bool:
 
 
 def _refuse_what_would_be_local(model: nn.Module) -> None:
+    if held_by(model):
+        raise ValueError(
+            "The model has a partitioned Network, which shares the work among its ranks already. Give TrainStep no "
+            "process_group; nodes with partition_dim=0 divide the batch."
+        )
     for path, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm):
             raise ValueError(

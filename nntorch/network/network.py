@@ -26,6 +26,7 @@ from nntorch.network.summary import Detail, summarize
 from nntorch.partition import graph, held
 from nntorch.partition.partition import Pass
 from nntorch.partition.team import Team
+from nntorch.trace.recorder import is_recording
 
 T = TypeVar("T")
 
@@ -218,7 +219,12 @@ class Network(nn.Module):
                 own[node] = node(inputs[0], label=label, **keywords)
             return node(inputs[0], **keywords) if outputs else ()
 
-        results = self.run_nodes(batch, call)
+        try:
+            results = self.run_nodes(batch, call)
+        except BaseException as error:
+            if self._team and not (is_recording() or batch[0].is_meta):
+                self._team.fail(error)
+            raise
         parts = divided.losses(own) if divided and losses else own.values()
         if divided and outputs:
             results = divided.outputs([self._nodes[name] for name in self.wiring.outputs], results)

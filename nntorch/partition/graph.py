@@ -6,9 +6,8 @@ from weakref import WeakValueDictionary
 
 import networkx as nx
 
-from nntorch.ops.table import op_name
 from nntorch.partition.connectors import Bridge, Concate, Connector, Layout, Route
-from nntorch.partition.team import BEGIN
+from nntorch.partition.team import begins_pass
 from nntorch.program import Call
 from planner.outline import Node, Output
 
@@ -63,10 +62,6 @@ def _add_bridges(graph: "nx.DiGraph[str]", packer: str, concate: str, route: Rou
             ends.append((source, slot, target))
     for end in ends:
         _add_edge(graph, *end)
-
-
-def begins_pass(call: Call) -> bool:
-    return call.kernel.name == op_name(BEGIN)
 
 
 def with_all_partitions(nodes: tuple[Node, ...], inputs: int, calls: Sequence[Call], root: str) -> tuple[Node, ...]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -62,17 +61,8 @@ def clip_grad_norm_(model: nn.Module, weights: Iterable[Tensor], max_norm: float
     return norm
 
 
-def check_training(
-    model: nn.Module, optimizer: Optimizer, *, has_rule: bool, scaled: bool, group: "dist.ProcessGroup | None"
-) -> None:
-    """Refuse a step that would not give one process's numbers. `group` is the step's own, for data parallelism."""
-    if (held := held_by(model)) is None:
-        return
-    if (
-        group is not None
-        and len({*dist.get_process_group_ranks(group)} & {*dist.get_process_group_ranks(held.team.group)}) > 1
-    ):
-        raise ValueError("The network is partitioned over these ranks already. Give TrainStep no process_group.")
+def check_training(model: nn.Module, optimizer: Optimizer, *, has_rule: bool, scaled: bool) -> None:
+    """Refuse a step that would not give one process's numbers."""
     if not trains_parts(model, (weight for each in optimizer.param_groups for weight in each["params"])):
         return
     if scaled:

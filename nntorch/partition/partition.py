@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from nntorch.distributed.group import agree
 from nntorch.errors import GraphError
@@ -94,6 +95,11 @@ class Pass:
     def __init__(self, partition: Partition, nodes: Nodes, batch: Sequence[Tensor], asked: str) -> None:
         if not batch:
             raise GraphError("A partitioned network needs an input, which tells it the size of the batch.")
+        if DistributedDataParallel._get_active_ddp_module() is not None:
+            raise GraphError(
+                "A partitioned network is inside a DistributedDataParallel, which copies rank 0's parts over those of "
+                "the others. Build the network again and call it directly; partition_dim=0 divides the batch."
+            )
         self.team, self.size = partition.team, len(batch[0])
         self._entered: dict[int, Tensor] = {}
         modes = [node.training for node in nodes.values()]

@@ -6,7 +6,7 @@ everything else still meet in the same collectives.
 
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -15,16 +15,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nntorch.distributed.group import agree, communicating, message_device
-from nntorch.errors import RankError
+from nntorch.distributed.group import abandon, agree, communicating, message_device
+from nntorch.errors import GraphError, RankError, TraceError
 from nntorch.layers.part import Part
-from nntorch.ops.table import Thunks, kernel
+from nntorch.ops.table import Thunks, kernel, op_name
+from nntorch.program import Call
 
 #: Ops take numbers and not objects, so they find their team here.
 _TEAMS: "WeakValueDictionary[int, Team]" = WeakValueDictionary()
 _KEYS = itertools.count()
 #: So many values of each tensor of a batch are compared, to this share of the largest, which allows for rounding.
 _SAMPLES, _TOLERANCE = 4096, 0.02
+#: These follow from shapes and from whole values, so every rank raises them at the same point.
+_ON_ALL_RANKS = (RankError, GraphError, TraceError, FloatingPointError)
 
 
 class Team:
@@ -89,6 +92,20 @@ class Team:
             f"tensor {k}": f"{x.dtype} {tuple(x.shape)}{' with grad' * x.requires_grad}" for k, x in enumerate(batch)
         }
         _begin([x.detach() for x in batch], self.key, json.dumps({**facts, **shapes}), layout)
+
+    def fail(self, error: BaseException) -> None:
+        """After an error between two collectives, such as a bad label in this rank's part, let no rank wait for it."""
+        if not isinstance(error, _ON_ALL_RANKS):
+            abandon(self.group)
+            error.add_note("The other ranks get a RankError, and the process group is of no more use.")
+
+
+def begins_pass(call: Call) -> bool:
+    return call.kernel.name == op_name(_BEGIN)
+
+
+def teams_of(calls: Iterable[Call]) -> set[Team]:
+    return {_TEAMS[call["team"]] for call in calls if begins_pass(call)}
 
 
 class _Linear(torch.autograd.Function):
@@ -161,7 +178,7 @@ def _require_same_values(team: Team, position: int, x: Tensor) -> None:
 _all_reduce.register_fake(lambda x, team: x.new_empty(x.shape))
 _exchange.register_fake(lambda x, team, sent, received: x.new_empty(sum(received)))
 _begin.register_fake(lambda batch, team, facts, layout: None)
-BEGIN = torch.ops.nntorch.partition_begin.default
+_BEGIN = torch.ops.nntorch.partition_begin.default
 _COLLECTIVE: dict[str, Any] = {"random": lambda call: True, "replayable": False}
 
 

@@ -8,7 +8,8 @@ from collections import defaultdict, deque
 from itertools import filterfalse
 from typing import NamedTuple
 
-from nntorch.partition.graph import begins_pass, with_all_partitions
+from nntorch.partition.graph import with_all_partitions
+from nntorch.partition.team import begins_pass
 from nntorch.program import Call, Program, Ref, Storage
 from nntorch.runtime.describe import node_of
 from nntorch.trace.scopes import ROOT

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nntorch.budget import Planned
 from nntorch.ops.table import Thunk
+from nntorch.partition.team import teams_of
 from nntorch.program import Ref, Storage
 from nntorch.runtime.aliases import Aliases
 from nntorch.runtime.binder import Binder
@@ -45,6 +46,7 @@ class Runner:
         self._mutated = [storage for storage in self._mutated if storage.late]
         self.state = Snapshot([s.tensor for s in planned.names if s.role == "optimizer_state" and s.tensor is not None])
         self.aliases = Aliases(planned.program)
+        self._teams = teams_of(planned.program.calls)
         replays = can_replay(planned) and not binder.binds_late
         self._replays = {segment: Replay(self._device) for segment in self._segments if replays}
 
@@ -77,6 +79,10 @@ class Runner:
                     self._replays[segment](partial(self._run_plain, segment), constants)
                 else:
                     self._run_plain(segment)
+        except BaseException as error:
+            for team in self._teams:
+                team.fail(error)
+            raise
         finally:
             if self._versioned:
                 torch.autograd.graph.increment_version(self._versioned)

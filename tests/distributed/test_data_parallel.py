@@ -28,7 +28,8 @@ def small_buckets(function, *args, **kwargs):
     scaled = {"tile_bytes": 1 << 12, "smallest_bytes": 1 << 10, "staged_bytes": 256, "call_seconds": 1e-8}
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(machine, "CPU", dataclasses.replace(machine.CPU, **scaled)))
-        stack.enter_context(mock.patch("nntorch.budget.Allowance", lambda *_: lambda *_: 0))
+        stack.enter_context(mock.patch("nntorch.runtime.allowance.Allowance.__call__", lambda *_: 0))
+        stack.enter_context(mock.patch("nntorch.runtime.allowance.target", lambda: None))
         for module in ("nntorch.runtime.session", "nntorch.updates.fused"):
             stack.enter_context(mock.patch(f"{module}.SWAP_FROM", 1 << 10))
         return function(*args, **kwargs)
@@ -448,11 +449,12 @@ def _refusals():
     models = network(clip_grad_by_norm=1.0), nn.SyncBatchNorm(3), nn.parallel.DistributedDataParallel(mlp())
     errors = [_raised(together, model, adamw(model.parameters())) for model in models]
     errors.append(_raised(nntorch.TrainStep, models[-1], adamw(models[-1].parameters())))
+    errors.append(_raised(nntorch.compile, models[-1]))
     return [*map(str, errors), str(_raised(nntorch.TrainStep, mlp(), adamw(mlp().parameters()), process_group=True))]
 
 
 def test_what_would_silently_be_local_is_refused():
-    expected = ["pass max_grad_norm", "SyncBatchNorm", "model.module", "model.module", "group.WORLD"]
+    expected = ["pass max_grad_norm", "SyncBatchNorm", "model.module", "model.module", "Compile first", "group.WORLD"]
     assert all(words in message for words, message in zip(expected, on(2, _refusals)[0], strict=True))
 
 

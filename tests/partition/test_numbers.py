@@ -1,6 +1,7 @@
 """Real processes against one process on the whole batch."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ def test_plain_calls(make, dims):
     ("size", "make", "dims", "stepper", "options"),
     [
         (2, mlp, DATA, planned_step, {"max_grad_norm": 0.3}),
+        (3, mlp, FEATURES, planned_step, {"max_grad_norm": 0.05}),
         (2, networks.unrolled, FEATURES, planned_step, {"budget": "min"}),
         (3, mlp, (1, 1, 0, -1), planned_step, {"budget": "min"}),
         (2, networks.convolutional, (1, 0), compiled_step, {"max_grad_norm": 0.3}),
@@ -99,6 +101,7 @@ def test_every_layer_on_both_dims():
     ranks.run(2, _every_layer)
 
 
+@mock.patch("nntorch.runtime.allowance.target", lambda: None)  # The room for compiling would set the least budget.
 def _unlike_plans():
     """Rank 0 plans for speed, rank 1 for the fewest bytes there can be, and rank 2 has no plan."""
 

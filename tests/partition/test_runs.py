@@ -1,5 +1,6 @@
 """Checkpoints, reports and failures of partitioned networks."""
 
+import copy
 import os
 import re
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from distributed import ranks
-from partition.networks import batches, build, mlp, plain_step, wrapped, zoneout
+from partition.networks import batches, build, compiled_step, mlp, plain_step, planned_step, wrapped, zoneout
 from safetensors.torch import load_file
 from torch import nn
 
@@ -147,3 +148,38 @@ def test_a_rank_that_dies_is_an_error_on_the_others():
     for error in (first, last):
         assert isinstance(error, RankError)
         assert "One of them has died" in str(error)
+
+
+def _bad_label(stepper):
+    net, (x, y) = build(mlp, 0, dist.group.WORLD), batches(mlp, [7])[0]
+    y[-1] = 99  # In the last rank's part.
+    stepper(net, torch.optim.SGD(net.parameters()))(x, y)
+
+
+@pytest.mark.parametrize("stepper", [plain_step, planned_step, compiled_step])
+def test_a_rank_that_fails_and_lives_on_is_an_error_on_the_others(stepper):
+    other, failed = ranks.outcomes(2, _bad_label, stepper)
+    assert isinstance(other, RankError)
+    assert "99" in str(failed)
+
+
+def _refusals():
+    group = dist.group.WORLD
+    net = Network([Node("fully_connected", unit=4, input_shape=(3,))], partition_dim=1, process_group=group)
+    before, x, y = copy.deepcopy(net.state_dict()), torch.ones(2, 3), torch.ones(2, 4)
+    for optimizer, options, cause in (
+        (torch.optim.SGD, {"process_group": group}, "no process_group"),
+        (torch.optim.SGD, {"scaler": torch.amp.GradScaler("cpu")}, "loss_scale instead"),
+        (torch.optim.LBFGS, {}, "LBFGS may need the whole"),
+        (torch.optim.Adafactor, {}, "Adafactor may need the whole"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            nntorch.TrainStep(net, optimizer(net.parameters()), F.mse_loss, **options)(x, y)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    for model in (net, nntorch.compile(net)):
+        with pytest.raises(nntorch.GraphError, match="inside a DistributedDataParallel"):
+            nn.parallel.DistributedDataParallel(model)(x)
+
+
+def test_what_needs_whole_weights_is_refused():
+    ranks.run(2, _refusals)
