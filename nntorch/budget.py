@@ -27,7 +27,6 @@ Budget = int | Literal["min"] | None
 _NEARLY_FASTEST = 1.05
 #: At "min", it may take this many times plain PyTorch's time, without and with swapping.
 _MIN_SLOWDOWN, _MIN_SLOWDOWN_SWAPPING = 1.5, 2.0
-_SWAP_BANDWIDTH = 2e9
 
 
 def parse_budget(budget: float | str | None) -> Budget:
@@ -79,7 +78,7 @@ def plan_program(
         [partial(graph, level) for level in tiler.levels],
         runtime_bytes=lambda steps: allowance(steps, units),
         setup_bytes=allowance.setup_bytes,
-        swap_bandwidth=None if swapped is None else _SWAP_BANDWIDTH,
+        swap_bandwidth=None if swapped is None else machine.swap_bandwidth,
     )
     nearly_fastest = _NEARLY_FASTEST * search.fastest_seconds
     if budget is None:
@@ -92,7 +91,7 @@ def plan_program(
         try:
             plan = search.fastest(budget, enough=nearly_fastest)
         except BudgetError as error:
-            raise BudgetError(f"{error} {_remedies(swapped is not None)}", error.minimum_bytes) from None
+            raise BudgetError(f"{error} {_remedies(program, swapped is not None)}", error.minimum_bytes) from None
 
     outputs = [name for name in program.names if ":output" in name and not name.endswith(GRAD)]
     plan = replace(
@@ -106,8 +105,9 @@ def plan_program(
     return Planned(plan, program, units, catalogue.names, on_file)
 
 
-def _remedies(swapping: bool) -> str:
-    swap = "" if swapping else " pass swap_dir to keep weights and optimizer state in a file,"
+def _remedies(program: Program, swapping: bool) -> str:
+    kept = "weights and optimizer state in a file" if program.device.type == "cpu" else "activations in host memory"
+    swap = "" if swapping else f" pass swap_dir to keep {kept},"
     now = f" This process holds {resident / MIB:,.0f} MiB now;" if (resident := resident_bytes()) else ""
     return (
         f"Raise the budget to that,{swap} use a smaller batch (nntorch.largest_batch finds the largest that fits), "

@@ -16,6 +16,8 @@ class Machine:
     bandwidth: float
     cache_bandwidth: float
     fresh_bandwidth: float
+    #: Bytes a second to and from where swapped tensors wait: a file, or for a GPU the host's memory.
+    swap_bandwidth: float
     call_seconds: float
     #: A tile of this size stays in cache and is worth a call.
     tile_bytes: int
@@ -41,6 +43,7 @@ CPU = Machine(
     bandwidth=20e9,
     cache_bandwidth=60e9,
     fresh_bandwidth=4e9,
+    swap_bandwidth=2e9,
     call_seconds=10e-6,
     tile_bytes=2 * MIB,
     smallest_bytes=256 * KIB,
@@ -51,6 +54,7 @@ GPU = Machine(
     bandwidth=1.5e12,
     cache_bandwidth=1.5e12,
     fresh_bandwidth=float("inf"),
+    swap_bandwidth=20e9,
     call_seconds=6e-6,
     tile_bytes=16 * MIB,
     smallest_bytes=1 * MIB,

@@ -56,7 +56,8 @@ class TrainStep:
 
     Args:
         budget: bytes, a size such as "1.5GiB", "min", or None for the leanest of the fastest plans.
-        swap_dir: a folder on disk for weights, optimizer state and saved activations.
+        swap_dir: a folder on disk for weights, optimizer state and saved activations. On a GPU only the activations
+            are swapped, to pinned host memory.
         max_grad_norm: clip the joint norm of the gradients, as `clip_grad_norm_` does.
         accumulate: update on every n-th call, with the mean gradient.
         scaler: scales the loss for float16, and skips an update whose gradients overflowed.
@@ -215,7 +216,7 @@ class TrainStep:
             if replicas and final:
                 own = dict(zip(positions, totals, strict=True))
                 program = with_mean_totals(program, replicas.exchange, layout, own, overlap)
-            if not (fused and session.swap):
+            if not (fused and session.has_file_for(program.device)):
                 held["optimizer:state"] = "optimizer_state", deferred.state_bytes(self.optimizer, rule, weights)
             if not fused:
                 held["optimizer:scratch"] = "scratch", deferred.step_scratch_bytes(self.optimizer, weights)

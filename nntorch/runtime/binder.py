@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from nntorch.machine import machine_for
 from nntorch.ops.generic import Box
 from nntorch.ops.table import Thunk
 from nntorch.program import Call, Ref, Storage
+from nntorch.runtime import pinned
 from nntorch.runtime.describe import WORKSPACE
-from nntorch.runtime.swap import Region, SwapFolder
+from nntorch.runtime.swap import Region, SwapFolder, stepping
 from nntorch.runtime.views import bind, flagged, late_thunk, own_start, window
 from nntorch.tiling.loop import Unit
 from planner import Op
@@ -39,12 +41,18 @@ class Binder:
         self._private: dict[Storage, Any] = {}
         self._views: dict[object, Tensor] = {}
         self._starts = {name: [p.start for p in t.placements] for name, t in self._plan.tensors.items() if t.placements}
-        self._regions = self._swap_regions(swap)
+        on_file = swap is not None and not pinned.swaps_to_host(pool.device)
+        self._regions = self._swap_regions(swap) if swap and on_file else {}
+        #: The context for a run of the calls.
+        self.swapping: AbstractContextManager[None] = stepping() if on_file else nullcontext()
         self.binds_late = False
         self.calls = [list(self._bind_step(index, step)) for index, step in enumerate(self._plan.steps)]
         for ref in planned.program.outputs:  # An input that is only handed back needs its staging place too.
             self._is_late(ref.storage)
         self._add_prefetches()
+        if swap and not on_file:
+            self.swapping = side = pinned.SideStream(pool.device)
+            side.bind(self._plan, self.calls, self._bytes_of)
         self._reserve_scratch()
         if poison and self.calls:
             self._add_poison()
@@ -70,11 +78,14 @@ class Binder:
     def _bytes(self, offset: int, nbytes: int) -> Tensor:
         return self._pool.buffer[offset : offset + nbytes]
 
+    def _bytes_of(self, name: str, step: int) -> Tensor:
+        return self._bytes(self._offset(name, step), self._plan.tensors[name].nbytes)
+
     def _bind_step(self, index: int, step: Op) -> Iterator[Thunk]:
-        if step.added in ("swap_out", "swap_in"):
+        if step.added in pinned.SWAPS:
             (name,) = step.reads + step.writes
-            region, data = self._regions[name], self._bytes(self._offset(name, index), self._plan.tensors[name].nbytes)
-            yield partial(region.store if step.added == "swap_out" else region.load, data)
+            if region := self._regions.get(name):
+                yield partial(region.store if step.added == "swap_out" else region.load, self._bytes_of(name, index))
             return
         unit = self._planned.units[step.name]
         offsets = self._offsets([*unit.reads, *unit.writes], index)
@@ -142,10 +153,10 @@ class Binder:
         # Distinct empty tensors may have one offset, and torch refuses to write an object that it is also reading.
         return self._views.setdefault(key, view) if cached and ref.numel else view
 
-    def _swap_regions(self, swap: SwapFolder | None) -> dict[str, Region]:
+    def _swap_regions(self, swap: SwapFolder) -> dict[str, Region]:
         stored = list(dict.fromkeys(step.reads[0] for step in self._plan.steps if step.added == "swap_out"))
         sizes = [self._plan.tensors[name].nbytes for name in stored]
-        regions = dict(zip(stored, swap.reserve(sizes) if swap else (), strict=True))
+        regions = dict(zip(stored, swap.reserve(sizes), strict=True))
         for storage in self._planned.swapped:
             region = Region.holding(storage.tensor) if storage.tensor is not None else None
             assert region is not None

@@ -19,6 +19,8 @@ def can_replay(planned: Planned) -> bool:
     device, calls = planned.program.device, planned.program.calls
     if device.type != "cuda" or len(calls) * machine_for(device).call_seconds < _LAUNCH_BOUND * planned.plan.seconds:
         return False
+    if any(step.added == "swap_out" for step in planned.plan.steps):  # Its copies are on another stream.
+        return False
     storages = {ref.storage for call in calls for ref in call.inputs + call.results}
     on_device = all(s.device == device or s.opaque or (s.role == "constant" and s.nbytes <= 16) for s in storages)
     own_generator = any(call.args.get("generator") is not None for call in calls)

@@ -1,7 +1,7 @@
 """Run a bound plan."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby
 
@@ -15,7 +15,7 @@ from nntorch.program import Ref, Storage
 from nntorch.runtime.aliases import Aliases
 from nntorch.runtime.binder import Binder
 from nntorch.runtime.replay import Replay, can_replay
-from nntorch.runtime.swap import SwapFolder, stepping
+from nntorch.runtime.swap import SwapFolder
 from nntorch.trace.autograd import inference_mode
 from planner import Op
 from planner.pool import Pool
@@ -29,7 +29,6 @@ class Runner:
 
     def __init__(self, planned: Planned, pool: Pool, swap: SwapFolder | None, poison: bool) -> None:
         self.plan = planned.plan
-        self._paging: AbstractContextManager[None] = nullcontext() if swap is None else stepping()
         with torch.inference_mode():
             self._binder = binder = Binder(planned, pool, swap=swap, poison=poison)
             self._staged: dict[Storage, Tensor] = {}
@@ -72,7 +71,7 @@ class Runner:
             with torch.autocast(self._device_type, enabled=False):
                 return self.run(segment, observer, constants)
         try:
-            with inference_mode(), self._paging:
+            with inference_mode(), self._binder.swapping:
                 if observer is not None:
                     self._run_observed(segment, observer)
                 elif segment in self._replays:

@@ -14,7 +14,7 @@ from torch import Tensor
 from nntorch.budget import Budget, Planned
 from nntorch.guards import Guard
 from nntorch.program import Program, Storage
-from nntorch.runtime import footprint, headroom
+from nntorch.runtime import footprint, headroom, pinned
 from nntorch.runtime.admission import Admission
 from nntorch.runtime.pools import Lease, Pools
 from nntorch.runtime.process import return_free_memory, tidying
@@ -237,12 +237,18 @@ class Session(Generic[E]):
             entry.runners[key] = Runner(planned, pool, self.swap, self._poison)
         return entry.runners[key]
 
+    def has_file_for(self, device: torch.device) -> bool:
+        """Whether weights and optimizer state on the device go to the file. A GPU's kernels cannot read one."""
+        return self.swap is not None and not pinned.swaps_to_host(device)
+
     def swappable(self, program: Program) -> set[Storage] | None:
         """The weights and optimizer state that go to the file. None if there is no swapping at all."""
         if self.swap is None:
             return None
+        if not self.has_file_for(program.device):
+            return set()
         if program.device.type != "cpu":
-            raise ValueError(f"swap_dir works on the CPU, but the model is on {program.device}. Use a budget alone.")
+            raise ValueError(f"swap_dir needs the CPU or CUDA, but the model is on {program.device}. Leave it out.")
         storages = {ref.storage for call in program.calls for ref in call.inputs}
         large = {storage for storage in storages if storage.nbytes >= SWAP_FROM and not storage.late}
         return {s for s in large if s.role == "optimizer_state" or (s.role == "weight" and _fills_storage(s.tensor))}
@@ -256,7 +262,7 @@ class Session(Generic[E]):
 
     def swap_out(self, tensors: Mapping[Storage, Tensor | None]) -> dict[Storage, Region]:
         """Move those that are weights to the file, and return room there for the rest. All is reserved first."""
-        absent = [storage for storage, tensor in tensors.items() if tensor is None or Region.holding(tensor) is None]
+        absent = [s for s, t in tensors.items() if self.has_file_for(s.device) and (t is None or not Region.holding(t))]
         regions = dict(zip(absent, self.swap.reserve([s.nbytes for s in absent]) if self.swap else (), strict=True))
         for storage in absent:
             if storage.role == "weight" and storage.tensor is not None:
