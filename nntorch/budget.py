@@ -59,8 +59,12 @@ def plan_program(
     eager: Program,
     held: Mapping[str, tuple[Role, int]],
     swapped: Collection[Storage] | None = None,
+    started: bool = False,
 ) -> Planned:
-    """`eager` is the same work as plain PyTorch does it. With `swapped`, even if empty, activations may be swapped."""
+    """`eager` is the same work as plain PyTorch does it. With `swapped`, even if empty, activations may be swapped.
+
+    Once training has `started`, a slow plan for a new shape, such as a short last batch, is better than a refusal.
+    """
     machine = machine_for(program.device)
     on_file = swapped or ()
     catalogue = Catalogue.of(program, on_file, held)
@@ -89,7 +93,7 @@ def plan_program(
         plan = search.leanest(max(slowdown * machine.eager_seconds(eager, program, state), nearly_fastest))
     else:
         try:
-            plan = search.fastest(budget, enough=nearly_fastest)
+            plan = search.fastest(budget, enough=nearly_fastest, insist=started)
         except BudgetError as error:
             raise BudgetError(f"{error} {_remedies(program, swapped is not None)}", error.minimum_bytes) from None
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nntorch.budget import Budget, parse_budget, plan_program
+from nntorch.budget import Budget, parse_budget
 from nntorch.distributed.calls import readiness, with_mean_totals, with_means
 from nntorch.distributed.replicas import Replicas
 from nntorch.errors import BudgetError, TraceError
@@ -220,7 +220,7 @@ class TrainStep:
                 held["optimizer:state"] = "optimizer_state", deferred.state_bytes(self.optimizer, rule, weights)
             if not fused:
                 held["optimizer:scratch"] = "scratch", deferred.step_scratch_bytes(self.optimizer, weights)
-        planned = plan_program(program, session.budget, eager=eager, held=held, swapped=session.swappable(program))
+        planned = session.plan(program, eager, held)
         return _Step(trace, planned, updates=updates, totals=totals, averaged=frozenset(positions if final else ()))
 
     def _step(self, batch: Batch) -> Any:

@@ -20,8 +20,8 @@ from planner.records import Op
 _RUNG, _FINEST_RUNG = 0.85, 0.98
 #: The search ends after this many graphs in a row that lower nothing.
 _PATIENCE = 2
-#: Schedules this many times slower than the fastest are of no use to anyone.
-_SLOWEST = 6.0
+#: Schedules this many times slower than the fastest are of no use, except as a last resort.
+_SLOWEST, _LAST_RESORT = 6.0, 12.0
 #: Saving less than this share of the memory that planning can affect is not worth any time.
 _WORTHWHILE = 0.02
 
@@ -101,15 +101,19 @@ class Search:
         """The plan with the least memory among those that take at most `seconds`."""
         return self._plan(self._leanest(seconds))
 
-    def fastest(self, budget: int, enough: float = 0.0) -> Plan:
-        """The fastest plan whose peak is at most `budget`. Any plan that takes `enough` seconds or less will do."""
+    def fastest(self, budget: int, enough: float = 0.0, *, insist: bool = False) -> Plan:
+        """The fastest plan whose peak is at most `budget`. Any plan that takes `enough` seconds or less will do.
+
+        With `insist`, even a very slow plan is better than none.
+        """
         ample = self._leanest(enough)
         if ample.peak_bound <= budget and (plan := self._plan(ample)).peak_bytes <= budget:
             return plan
-        schedules = [s for s in self._within(_SLOWEST * self.fastest_seconds) if s.peak_bound < ample.peak_bound]
-        for schedule in sorted(schedules, key=lambda schedule: (schedule.seconds, schedule.peak_bound)):
-            if schedule.peak_bound <= budget and (plan := self._plan(schedule)).peak_bytes <= budget:
-                return plan
+        for slowdown in (_SLOWEST, _LAST_RESORT) if insist else (_SLOWEST,):
+            schedules = [s for s in self._within(slowdown * self.fastest_seconds) if s.peak_bound < ample.peak_bound]
+            for schedule in sorted(schedules, key=lambda schedule: (schedule.seconds, schedule.peak_bound)):
+                if schedule.peak_bound <= budget and (plan := self._plan(schedule)).peak_bytes <= budget:
+                    return plan
         first, *others = sorted([*schedules, ample], key=lambda schedule: schedule.peak_bound)
         least = self._plan(first)
         for schedule in others:

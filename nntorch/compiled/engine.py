@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nntorch.budget import Budget, Planned, plan_program
+from nntorch.budget import Budget, Planned
 from nntorch.compiled.invocation import Invocation
 from nntorch.compiled.programs import Handover, segments
 from nntorch.errors import TraceError
@@ -136,8 +136,7 @@ class Engine:
             # Autograd holds the clones beside the gradients that it adds them to.
             held["model:gradients"] = "gradient", gradients + sum(ref.nbytes for ref in made.cloned.values())
             held["results"] = "activation", sum(ref.nbytes for ref in made.results)
-        swapped = self.session.swappable(made.program)
-        planned = plan_program(made.program, self.session.budget, eager=made.eager, held=held, swapped=swapped)
+        planned = self.session.plan(made.program, made.eager, held)
         names = {name for step in planned.plan.steps if step.segment == BACKWARD for name in step.reads}
         rereads = frozenset(storage for storage, name in planned.names.items() if storage.external and name in names)
         rereads |= {ref.storage for ref in made.cloned.values()}

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from nntorch.budget import Budget, Planned
+from nntorch.budget import Budget, Planned, plan_program
 from nntorch.guards import Guard
 from nntorch.program import Program, Storage
 from nntorch.runtime import footprint, headroom, pinned
@@ -25,6 +25,7 @@ from nntorch.trace.batch import Batch, Shape
 from nntorch.trace.tracing import Trace
 from nntorch.trace.values import OtherBranch
 from planner.pool import Pool
+from planner.records import Role
 
 log = logging.getLogger("nntorch")
 
@@ -106,6 +107,7 @@ class Session(Generic[E]):
         self._growth: headroom.Growth | None = None
         #: The bound on the working memory of the last call that ran plainly under a budget.
         self.plain_bytes = 0
+        self._started = False
 
     def admits(self, batch: Batch, mode: Hashable, key: Callable[[Batch], Key] | None = None) -> bool:
         """Whether the batch runs from a plan. A rare shape does not, if there is room for it to run without one.
@@ -191,6 +193,10 @@ class Session(Generic[E]):
         self._entries.setdefault(key, variants).append(entry)
         return entry
 
+    def plan(self, program: Program, eager: Program, held: Mapping[str, tuple[Role, int]]) -> Planned:
+        swapped = self._swappable(program)
+        return plan_program(program, self.budget, eager=eager, held=held, swapped=swapped, started=self._started)
+
     def attempt(self, find: Callable[[Collection[E]], E], batch: Batch, run: Callable[[E], R]) -> R:
         """Run an entry. If a value that it branches on comes out otherwise, undo the run and find another."""
         wrong: list[E] = []
@@ -228,7 +234,7 @@ class Session(Generic[E]):
 
     def runner(self, entry: E, lease: Lease | None = None) -> Runner:
         """The entry's plan, bound to a pool that nothing else is using. A lease keeps it so for as long as it lives."""
-        planned = entry.planned
+        planned, self._started = entry.planned, True
         if self._growth is not None and self._growth.nbytes() > (planned.plan.budget or 0) - planned.plan.peak_bytes:
             self._trim()
         pool = self.pools.take(planned.plan, planned.program.device, lease)
@@ -241,7 +247,7 @@ class Session(Generic[E]):
         """Whether weights and optimizer state on the device go to the file. A GPU's kernels cannot read one."""
         return self.swap is not None and not pinned.swaps_to_host(device)
 
-    def swappable(self, program: Program) -> set[Storage] | None:
+    def _swappable(self, program: Program) -> set[Storage] | None:
         """The weights and optimizer state that go to the file. None if there is no swapping at all."""
         if self.swap is None:
             return None

@@ -13,13 +13,15 @@ MAX_FILE_BYTES = 64 * 2**20
 
 
 def read_buffers(path: Path) -> list[Buffer]:
-    """The columns may come in any order; other columns and empty rows are ignored."""
+    """Commas, semicolons or tabs part the columns, in any order. Other columns and empty rows are ignored."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES or data.count(b"\n") > MAX_BUFFERS + 1:
         raise ValueError(f"{path} is past the limit of {MAX_BUFFERS:,} rows or {MAX_FILE_BYTES >> 20} MiB.")
     try:
-        reader = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), skipinitialspace=True)
+        text = data.decode("utf-8-sig")
+        delimiter = next((character for character in text if character in ",;\t"), ",")
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{path} is not CSV text in UTF-8: {error}.") from None
@@ -27,7 +29,7 @@ def read_buffers(path: Path) -> list[Buffer]:
     header = [cell.lower() for cell in first]
     if any(header.count(column) != 1 for column in COLUMNS):
         raise ValueError(
-            f"{path} must begin with the columns {','.join(COLUMNS)}, each once and separated by commas, "
+            f"{path} must begin with the columns {','.join(COLUMNS)}, each once, "
             f"but it begins with {','.join(first)[:80]!r}."
         )
     return [_buffer(header, cells, f"{path}, line {line}") for line, cells in rows[1:]]

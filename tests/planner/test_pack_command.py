@@ -45,6 +45,8 @@ def test_command_runs_without_torch_or_drawing_libraries(file):
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , ").replace("id", "ID"),
         "\n" + CLEAN.replace("\n", ",\n") + ",,,,\n\n",
         'size,note,id,upper,lower\n4,"x, y",a,3000000000,0\n4,,b,9000000000,3000000000\n"2",,c,9000000000,0',
@@ -58,7 +60,7 @@ def test_files_as_spreadsheets_save_them_read_like_a_clean_one(file, text):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (CLEAN.replace(",", ";").encode(), "separated by commas, but it begins with 'id;lower;upper;size'"),
+        (CLEAN.replace(",", "|").encode(), "each once, but it begins with 'id|lower|upper|size'"),
         (CLEAN.encode("utf-16"), "not CSV text in UTF-8"),
         (b"", "must begin with the columns"),
         (CLEAN.encode() + b"d,0,1,1.5\n", "line 5: size is '1.5', not a whole number"),

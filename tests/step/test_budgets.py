@@ -59,6 +59,22 @@ def test_every_budget_holds_gives_the_same_numbers_and_never_raises_the_peak(dev
     assert all(peak <= budget for peak, budget in zip(peaks, budgets, strict=True))
 
 
+@pytest.mark.usefixtures("fine_tiles")
+def test_once_training_has_begun_a_short_batch_gets_a_slow_plan_and_no_refusal(monkeypatch):
+    model, batch = small_cnn()
+    plain, options = copy.deepcopy(model), {"loss_fn": F.cross_entropy}
+    budget = minimum_bytes(model, adamw(model.parameters()), batch, **options)
+    step, short = nntorch.TrainStep(model, adamw(model.parameters()), budget=budget, **options), [t[:7] for t in batch]
+    torch.manual_seed(1)
+    step(*batch)
+    monkeypatch.setattr("planner.search._SLOWEST", 1.0)  # As when its leanest plan is just too slow.
+    step(*short)
+    assert step.plan.peak_bytes <= budget < minimum_bytes(plain, adamw(plain.parameters()), short, **options)
+    torch.manual_seed(1)
+    train_plainly(plain, adamw(plain.parameters()), [batch, short], **options)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-9, atol=1e-9)
+
+
 def test_an_impossible_budget_is_refused_with_its_parts_and_remedies_before_anything_changes():
     model, batch = small_cnn()
     before, optimizer = copy.deepcopy(model.state_dict()), adamw(model.parameters())
