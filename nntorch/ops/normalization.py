@@ -16,6 +16,9 @@ from nntorch.ops.pointwise import ADDCMUL, MUL, copy
 from nntorch.ops.table import FULL_PRECISION, Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
 from nntorch.program import Call, Ref
 
+#: A sum of so few terms is accurate as it is, and so many running sums fit the first-level cache.
+_SHORT_SUM, _SIDE_BY_SIDE = 256, 3072
+
 
 def _image_axes(call: Call) -> Iterable[Axis]:
     for dim in range(call["x"].ndim):
@@ -36,6 +39,19 @@ def _dense(image: Tensor) -> Tensor:
     return image.movedim(1, -1).reshape(-1, image.shape[1]).contiguous() if image.stride(1) == 1 else image.contiguous()
 
 
+def _folds(image: Tensor) -> int:
+    """How many pixels to sum side by side, as if they were more channels.
+
+    For channels-last images the CPU kernel keeps one running float per channel. Over a flat background its roundings
+    all go one way, and leave a mean that is wrong in the third digit.
+    """
+    if not image.is_cpu or image.stride(1) != 1:
+        return 1
+    pixels = image.numel() // image.shape[1]
+    most = min(pixels // _SHORT_SUM, _SIDE_BY_SIDE // image.shape[1])
+    return next((folds for folds in range(most, 1, -1) if pixels % folds == 0), 1)
+
+
 def _pool_moments(total: Tensor, part: Tensor, out: Tensor) -> None:
     """The moments of two sets together. Sums of squares would lose a variance that is small beside its mean."""
     count, mean, variance = out
@@ -52,12 +68,18 @@ def _moments_axes(call: Call) -> Iterable[Axis]:
 @kernel(axes=_moments_axes, scratch=_gapped, any_layout=True)
 def moments(out: Tensor, x: Tensor) -> Thunks:
     """A row each for the channels' count, mean and biased variance."""
-    count, *rows = out
+    (count, mean, variance), channels, folds = out, x.shape[1], _folds(x)
 
     def run() -> None:
-        count.fill_(x.numel() // x.shape[1])
-        for row, value in zip(rows, torch.batch_norm_update_stats(_dense(x), None, None, 0.0), strict=True):
-            row.copy_(value)
+        count.fill_(x.numel() // channels)
+        image = _dense(x).view(-1, folds * channels) if folds > 1 else _dense(x)
+        means, variances = torch.batch_norm_update_stats(image, None, None, 0.0)
+        if folds > 1:
+            # The variance of the whole is the mean of the variances plus the variance of the means.
+            means, between = torch.batch_norm_update_stats(means.view(folds, -1), None, None, 0.0)
+            variances = between.add_(variances.view(folds, -1).sum(0), alpha=1 / folds)
+        mean.copy_(means)
+        variance.copy_(variances)
 
     yield run
 

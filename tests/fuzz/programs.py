@@ -246,7 +246,8 @@ def convolution(line, x):
     groups = line.pick(1, 1, 1, x.shape[1], 2 - x.shape[1] % 2)
     filters, window = groups * line.pick(1, 1, 2, max(8 // groups, 1)), line.pick((1, 1), (3, 3), (3, 3), (2, 1))
     options = {"stride": line.pick(1, 1, 2), "padding": line.pick(window[1] // 2, 1), "groups": groups}
-    if line.pick(False, False, False, False, True):
+    # For an empty batch the kernel allows an empty image too, which torch's shape rule refuses.
+    if line.pick(False, False, False, False, True) and len(x):
         return F.conv_transpose2d(x, line.weight(x.shape[1], filters // groups, *window), None, **options)
     weight, bias = line.weight(filters, x.shape[1] // groups, *window), line.maybe(filters)
     if line.pick(False, False, False, False, True):

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from reference import Function, assert_same_training, kernels, moved, sgd
 from torch import nn
 
+import nntorch
+
 IMAGE, ROWS = (6, 8, 10, 10), (24, 40)
 LABELS = torch.arange(24) * 7 % 90
 
@@ -190,6 +192,16 @@ def test_logits_far_from_zero_and_masked_classes_lose_no_precision():
     function = Function(model, (40, 90))
     function.weights[0].data.round_()
     assert_same_training(function, [batch], sgd, tolerance=1e-6, budget="least")
+
+
+def test_batch_norm_of_channels_last_images_with_a_flat_background_loses_no_precision():
+    torch.manual_seed(0)
+    x = (3 * torch.randn(8, 1, 1)).expand(4, 8, 96, 96).contiguous(memory_format=torch.channels_last)
+    x[:, :, :20] += torch.randn(4, 8, 20, 96)
+    norm = nn.BatchNorm2d(8, momentum=1.0)
+    nntorch.compile(norm)(x)
+    expected = torch.var_mean(x.double(), (0, 2, 3))
+    torch.testing.assert_close((norm.running_var, norm.running_mean), expected, rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
 def test_pooling_and_convolution_of_fewer_channels_than_fill_a_vector():
