@@ -15,7 +15,6 @@ import torch
 import typer
 from humanfriendly import format_size
 from torch.nn.functional import cross_entropy
-from torch.utils.data import default_collate
 from torchvision.datasets import ImageFolder
 
 import nntorch
@@ -42,11 +41,15 @@ def main(
     output.mkdir(parents=True, exist_ok=True)
     checkpoint = output / "checkpoint.safetensors"
     done = nntorch.load_checkpoint(checkpoint, model, optimizer)["steps"] if checkpoint.exists() else 0
+    # One batch is filled again and again: stacking a list of images would hold a second one, outside the budget.
+    batch_size = min(batch_size, len(data))
+    pixels, labels = torch.empty(batch_size, *data[0][0].shape), torch.empty(batch_size, dtype=torch.int64)
     for number in range(done + 1, steps + 1):
         # A checkpoint holds torch's random state, so a resumed run draws the batches of an unbroken one.
-        rows = torch.randperm(len(data))[:batch_size].tolist()
+        for slot, row in enumerate(torch.randperm(len(data))[:batch_size].tolist()):
+            pixels[slot], labels[slot] = data[row]
         try:
-            loss = step(*default_collate([data[row] for row in rows]))
+            loss = step(pixels, labels)
         except nntorch.BudgetError as error:
             raise typer.BadParameter(str(error), param_hint="--budget") from error
         print(f"Step {number}/{steps}: loss {loss:.4f}")
