@@ -1,16 +1,22 @@
-"""Data-parallel training with TrainStep and with DistributedDataParallel, on gloo over loopback (Linux, CPU).
+"""Training across processes, on gloo over loopback (Linux, CPU).
 
-    python -m benchmarks.distributed [WORKLOAD] [--ranks 2] [--recipe ddp --recipe nntorch:min ...]
+    python -m benchmarks.distributed [WORKLOADS] [--ranks 2] [--recipe ddp --recipe nntorch:min ...]
 
-Each rank is a new process with one thread and a whole batch of the workload. Memory is resident MiB over what the
-process held once its libraries were imported, planning included. Each figure is that of the rank that is worst in it.
-The command fails unless "nntorch" beats "ddp" in both time and memory, and every plan's peak holds.
+A workload is trained data parallel, with a whole batch on each rank, except "wide-mlp", which is partitioned by
+features. Without any, resnet18 and wide-mlp are measured.
+
+Each rank is a new process with one thread. Memory is resident MiB over what the process held once its libraries were
+imported, building and planning included. Each figure is that of the rank that is worst in it.
+
+The command fails unless every plan's peak holds, "nntorch" beats "ddp" in both time and memory, and "partitioned"
+peaks at no more than 0.6 of "one-process".
 """
 
 import multiprocessing
 import os
 import statistics
 import tempfile
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -25,7 +31,10 @@ from torch.nn.parallel import DistributedDataParallel
 import nntorch
 from benchmarks.measure import MIB, _restart_high_water_mark, _seconds, _status_mib
 from benchmarks.recipes import Job, Step, eager, planned, tuned
-from benchmarks.workloads import build
+from benchmarks.workloads import Workload, build
+
+WIDE_MLP = "wide-mlp"
+PARTITIONED_SHARE = 0.6
 
 
 class Figures(NamedTuple):
@@ -50,17 +59,31 @@ RECIPES = {
 }
 
 
+PARTITIONED = ("one-process", "partitioned")
+
+
+def _build(workload: str) -> Workload:
+    if workload != WIDE_MLP:
+        return build(workload)
+    torch.manual_seed(0)
+    hidden = [nntorch.LayerNode("fully_connected", unit=4096, activation="relu") for _ in range(4)]
+    head = [nntorch.LayerNode("fully_connected", unit=1000), nntorch.LayerNode("cross_softmax", partition_dim=0)]
+    nodes = [nntorch.LayerNode("input", input_shape=(1024,)), *hidden, *head]
+    network = nntorch.Network(nodes, partition_dim=1, process_group=dist.group.WORLD)
+    return network, (torch.randn(256, 1024), torch.randint(1000, (256,)))
+
+
 def _measure_rank(workload: str, recipe: str, steps: int, store: str, ranks: int, rank: int) -> Figures:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     with torch.device("meta"):
-        build(workload)
+        _build(workload)
     _restart_high_water_mark()
     baseline = _status_mib("VmRSS")
 
     name, _, budget = recipe.partition(":")
-    step = RECIPES[name](Job(*build(workload), budget or None, ""))
+    step = (planned if name in PARTITIONED else RECIPES[name])(Job(*_build(workload), budget or None, ""))
     times = [_seconds(step) for _ in range(2 + steps)]
     plan = getattr(getattr(step, "func", None), "plan", None)
     peak = _status_mib("VmHWM") - baseline
@@ -69,6 +92,7 @@ def _measure_rank(workload: str, recipe: str, steps: int, store: str, ranks: int
 
 
 def measure(workload: str, recipe: str, ranks: int, steps: int) -> Figures:
+    ranks = 1 if recipe.startswith("one-process") else ranks
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
@@ -77,22 +101,30 @@ def measure(workload: str, recipe: str, ranks: int, steps: int) -> Figures:
         return Figures(*map(max, zip(*each, strict=True)))
 
 
+def missed(found: Mapping[str, Figures]) -> Iterator[str]:
+    yield from (f"{each} took more than it planned." for each, own in found.items() if 0 < own.planned < own.peak)
+    if {"ddp", "nntorch"} <= found.keys():
+        ours, theirs = found["nntorch"], found["ddp"]
+        if ours.ms >= theirs.ms or ours.peak >= theirs.peak:
+            yield "nntorch does not beat ddp."
+    if found.keys() >= set(PARTITIONED) and found["partitioned"].peak > PARTITIONED_SHARE * found["one-process"].peak:
+        yield f"A partition peaks at more than {PARTITIONED_SHARE} of one process."
+
+
 def main(
-    workload: Annotated[str, typer.Argument()] = "resnet18",
+    workloads: Annotated[list[str] | None, typer.Argument()] = None,
     ranks: int = 2,
     steps: int = 5,
     recipe: list[str] | None = None,
 ) -> None:
-    found = {each: measure(workload, each, ranks, steps) for each in recipe or (*RECIPES, "nntorch:min")}
-    rows = [(each, figures.ms, figures.peak, figures.planned or None) for each, figures in found.items()]
-    print(f"{workload} on {ranks} ranks, torch {torch.__version__}\n")
-    print(tabulate(rows, ("recipe", "ms", "peak MiB", "planned MiB"), "github"))
-    misses = [
-        f"{each} took more than it planned." for each, figures in found.items() if 0 < figures.planned < figures.peak
-    ]
-    if {"ddp", "nntorch"} <= found.keys():
-        ours, theirs = found["nntorch"], found["ddp"]
-        misses += ["nntorch does not beat ddp."] if ours.ms >= theirs.ms or ours.peak >= theirs.peak else []
+    misses: list[str] = []
+    for workload in workloads or ("resnet18", WIDE_MLP):
+        recipes = recipe or (PARTITIONED if workload == WIDE_MLP else (*RECIPES, "nntorch:min"))
+        found = {each: measure(workload, each, ranks, steps) for each in recipes}
+        rows = [(each, figures.ms, figures.peak, figures.planned or None) for each, figures in found.items()]
+        print(f"{workload} on {ranks} ranks, torch {torch.__version__}\n")
+        print(tabulate(rows, ("recipe", "ms", "peak MiB", "planned MiB"), "github"), end="\n\n")
+        misses += missed(found)
     if misses:
         raise SystemExit("\n".join(misses))
 

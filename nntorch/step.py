@@ -17,7 +17,7 @@ from nntorch.budget import Budget, parse_budget
 from nntorch.distributed.calls import readiness, with_mean_totals, with_means
 from nntorch.distributed.replicas import Replicas
 from nntorch.errors import BudgetError, TraceError
-from nntorch.partition.held import check_training, clip_grad_norm_, trains_parts
+from nntorch.partition.held import check_training, clip_grad_norm_, share_the_rest, trains_parts
 from nntorch.program import Program, Ref
 from nntorch.rewrites import rewrite
 from nntorch.runtime.process import DeferredInterrupt
@@ -100,6 +100,7 @@ class TrainStep:
         self._lock = threading.Lock()
         self._accumulated = 0
         self._replicas = None if process_group is None else Replicas(process_group, model, optimizer)
+        share_the_rest(model)
 
     @property
     def budget(self) -> Budget:
@@ -273,7 +274,7 @@ class TrainStep:
         if runner is None or (updates and not (updates.is_current() and runner.state.same_data())):
             entry.runners.clear()
             runner = None
-            if any(tensor.is_meta for tensor, _ in entry.trace.touched):
+            if entry.trace.lacks_data:
                 raise TraceError(
                     "The model is on the meta device, so it has no weights to train. Use plan_for with it."
                 )

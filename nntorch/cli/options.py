@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Annotated
 
 import torch
+import torch.distributed as dist
 import typer
 
 from nntorch.cli import sources
 from nntorch.cli.job import Input, Job, optimizer_named
+from nntorch.partition.held import held_by
 from nntorch.step import TrainStep
 from planner.command import BAD_INPUT, refusing
 from planner.report.words import shape
@@ -63,6 +65,7 @@ class Setup:
     swap_dir: Path | None = None
     max_grad_norm: float | None = None
     accumulate: int = 1
+    ranks: int = 1
 
     def job(self, device: str) -> Job:
         inputs = [Input.parse(text) for text in self.inputs or ()]
@@ -75,7 +78,8 @@ class Setup:
         if optimizer is None:
             optimizer = optimizer_named(self.optimizer or "adamw")(job.model.parameters())
         options = {"swap_dir": self.swap_dir, "max_grad_norm": self.max_grad_norm, "accumulate": self.accumulate}
-        return TrainStep(job.model, optimizer, job.loss_fn, budget=budget, **options)  # type: ignore[arg-type]
+        group = dist.group.WORLD if self.ranks > 1 and not held_by(job.model) else None
+        return TrainStep(job.model, optimizer, job.loss_fn, budget=budget, process_group=group, **options)  # type: ignore[arg-type]
 
     def autocast(self) -> torch.autocast:
         return torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "mixed")
@@ -83,6 +87,8 @@ class Setup:
     def title(self, job: Job, step: TrainStep) -> str:
         batch = [f"batch {shape(tensor.shape)}" for tensor in job.tensors[:1]]
         words = [self.model, *batch, type(step.optimizer).__name__, self.precision, job.assumed_loss]
+        if self.ranks > 1:
+            words.append(f"rank 0 of {self.ranks}, {'partitioned' if held_by(job.model) else 'data parallel'}")
         return ", ".join(filter(None, words))
 
 

@@ -9,6 +9,7 @@ import typer
 from nntorch.budget import Budget, parse_budget
 from nntorch.cli import options
 from nntorch.cli.options import Setup
+from nntorch.distributed.group import imagined_ranks
 from nntorch.errors import BudgetError
 from nntorch.fitting import largest_batch
 from nntorch.runtime.process import resident_bytes
@@ -30,6 +31,7 @@ def plan(
     swap_dir: options.SwapDir = None,
     max_grad_norm: options.MaxGradNorm = None,
     accumulate: options.Accumulate = 1,
+    ranks: Annotated[int, typer.Option(min=1, max=64, help="Plan the first of so many processes.")] = 1,
     output: Annotated[
         list[Path] | None, typer.Option("--output", "-o", help="Also write .html, .svg, .png, .dot or .json.")
     ] = None,
@@ -38,8 +40,8 @@ def plan(
 
     The exit status is 0 if the step fits the budget, 1 if it does not, and 2 on an error.
     """
-    setup = Setup(model, inputs, batch_size, optimizer, precision, swap_dir, max_grad_norm, accumulate)
-    with options.failing():
+    setup = Setup(model, inputs, batch_size, optimizer, precision, swap_dir, max_grad_norm, accumulate, ranks)
+    with options.failing(), imagined_ranks(ranks):
         writers = {path: report.writer(path) for path in output or ()}
         limit = parse_budget(budget)
         if largest and not isinstance(limit, int):

@@ -40,7 +40,7 @@ def load(name: str, inputs: Sequence[Input], batch_size: int | None) -> Job:
 def _from_ini(path: str, inputs: Sequence[Input], batch_size: int | None) -> Job:
     if inputs:
         raise ValueError("An INI file states its own input shapes. Change input_shape there, and leave out --input.")
-    loaded = nntorch.load_ini(path)
+    loaded = nntorch.load_ini(path, process_group=torch.distributed.group.WORLD)
     return replace(_from_network(loaded.network, batch_size or loaded.batch_size), optimizer=loaded.optimizer)
 
 

@@ -151,7 +151,7 @@ class Engine:
             return_free_memory()
         variant = entry.variants[used]
         entry.planned, self.plan = variant.planned, variant.planned.plan
-        if not entry.runners and any(tensor.is_meta for tensor in entry.trace.tensors):
+        if not entry.runners and entry.trace.lacks_data:
             raise TraceError("The model is on the meta device, so it has no weights to run with. Load them first.")
         if variant.planned.swapped:
             self.session.swap_out({storage: storage.tensor for storage in variant.planned.swapped})

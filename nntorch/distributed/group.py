@@ -42,6 +42,21 @@ def abandon(group: "dist.ProcessGroup") -> None:
             group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
+@contextmanager
+def imagined_ranks(count: int) -> Iterator[None]:
+    """For planning without processes: inside, `dist.group.WORLD` has `count` ranks, and all answer as this one does."""
+    if count == 1:
+        yield
+        return
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # Importing it registers the backend.
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
 def message_device(group: "dist.ProcessGroup") -> torch.device:
     """Where the group takes small tensors: on the CPU if it can."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]

@@ -112,6 +112,8 @@ def save_ini(
 
     Shapes are padded to four axes. `save_bin` writes the weights that go with the file.
     """
+    if network.partition:
+        raise GraphError("An INI file has no connectors between ranks. Save the network without a process_group.")
     for node in network:
         _require_expressible(node)
     options = network.network_spec

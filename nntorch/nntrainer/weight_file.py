@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from nntorch.errors import GraphError
 from nntorch.files import PathLike, replacing
 from nntorch.layers import Weight
+from nntorch.layers.part import WHOLE
 from nntorch.layers.properties import log
 from nntorch.network import LayerNode, Network
 from nntorch.nntrainer.optimizers import MOMENTS
@@ -39,7 +40,8 @@ class _Entry(NamedTuple):
         return 4 * math.prod(self.layout.shape)
 
     def read(self, file: BinaryIO) -> Tensor:
-        return self.layout.from_file(torch.from_numpy(np.fromfile(file, "<f4", self.nbytes // 4)))
+        whole = self.layout.from_file(torch.from_numpy(np.fromfile(file, "<f4", self.nbytes // 4)))
+        return (self.node.part_of(self.name) or WHOLE).of(whole)
 
     def write(self, file: BinaryIO, values: Tensor) -> None:
         file.write(
@@ -67,6 +69,11 @@ def save_bin(
 ) -> None:
     """Write the weights atomically; with an Adam `optimizer` its moments too, and then (epoch, iteration) if given."""
     entries = _entries(network)
+    if any(entry.node.part_of(entry.name) for entry in entries):
+        raise GraphError(
+            "This rank holds only a part of the weights. Call save_checkpoint on every rank, load that into the "
+            "network without a process_group, and save that one."
+        )
     with replacing(path) as partial, partial.open("wb") as file:
         for entry in entries:
             quantized = entry.node.quantized(entry.name)

@@ -1,12 +1,13 @@
 """The tensors of a model that ranks hold in parts, for whatever needs the whole: norms, optimizers and files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nntorch.distributed.group import agree
 from nntorch.layers.part import Part
 from nntorch.network.node import LayerNode
 from nntorch.partition.partition import Partition
@@ -25,13 +26,14 @@ class Held(NamedTuple):
     parts: dict[int, Part]
 
 
-def _partitions(model: nn.Module) -> Iterator[Partition]:
-    return (found for module in model.modules() if isinstance(found := vars(module).get("partition"), Partition))
+def _is_partitioned(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("partition"), Partition)
 
 
 def held_by(model: nn.Module) -> Held | None:
     """None if the model has no partitioned network in it."""
-    teams = {partition.team.group: partition.team for partition in _partitions(model)}
+    partitions = (vars(module)["partition"] for module in filter(_is_partitioned, model.modules()))
+    teams = {partition.team.group: partition.team for partition in partitions}
     if len(teams) > 1:
         raise ValueError("The model has networks that are partitioned over different process groups. Use one group.")
     if not teams:
@@ -43,6 +45,17 @@ def held_by(model: nn.Module) -> Held | None:
             if quantized := node.quantized(name):
                 parts[id(quantized.scale)] = part
     return Held(next(iter(teams.values())), parts)
+
+
+def share_the_rest(model: nn.Module) -> None:
+    """Give the modules around the model's partitioned networks rank 0's values. Every rank computes those whole."""
+    if (held := held_by(model)) is None:
+        return
+    networks = [module for module in model.modules() if _is_partitioned(module)]
+    inside = {id(tensor) for network in networks for tensor in (*network.parameters(), *network.buffers())}
+    if rest := {name: t for name, t in (*model.named_parameters(), *model.named_buffers()) if id(t) not in inside}:
+        agree(held.team.group, "their models", {name: f"{t.dtype} {tuple(t.shape)}" for name, t in rest.items()})
+        held.team.take_first_ranks(rest.values())
 
 
 def trains_parts(model: nn.Module, weights: Iterable[Tensor]) -> bool:

@@ -80,11 +80,8 @@ class Partition:
                 shape = part.whole_shape(tensor.shape)
                 facts[f"{name}:{key}"] = f"{tensor.dtype} {shape} on {tensor.device.type}"
         agree(team.group, "the network", facts)
-        with torch.no_grad():
-            for node in fresh:
-                for tensor in node.layer.tensors().values() if isinstance(node.layer, Wrapped) else ():
-                    if not tensor.is_meta:
-                        tensor.copy_(team.broadcast(tensor))
+        for node in fresh:
+            team.take_first_ranks(node.layer.tensors().values() if isinstance(node.layer, Wrapped) else ())
         LAYOUTS[id(layout)] = layout
         return cls(team, layout, hashlib.sha256(repr(facts).encode()).hexdigest()[:8])
 

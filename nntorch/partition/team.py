@@ -81,6 +81,12 @@ class Team:
             dist.broadcast(values, group=self.group, group_src=0)
         return values.to(tensor.device)
 
+    @torch.no_grad()
+    def take_first_ranks(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not tensor.is_meta:
+                tensor.copy_(self.broadcast(tensor))
+
     def share_random_state(self, device: torch.device) -> None:
         torch.set_rng_state(self.broadcast(torch.get_rng_state()))
         if device.type == "cuda":

@@ -165,7 +165,7 @@ class Recorder(TorchDispatchMode):
         return self.fake(Ref.of(like, storage)._replace(offset=0))
 
     def twin(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, FakeTensor):
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fake_mode:
             return tensor
         if id(tensor) not in self.twins:
             self._check_plain(tensor)

@@ -59,6 +59,11 @@ class Trace:
         draws = (call for call in calls if call.kernel.random(call))
         self.generators = {call.args.get("generator") or _device_of(call.results + call.inputs) for call in draws}
 
+    @property
+    def lacks_data(self) -> bool:
+        """Whether a tensor is on the meta device, or is a fake one, whose storage is."""
+        return any(tensor.untyped_storage().device.type == "meta" for tensor in self.tensors)
+
     def owner_refs(self) -> list[Ref]:
         refs = {id(tensor): ref for tensor, ref in self.touched}
         return [self.inputs[owner] if isinstance(owner, int) else refs[id(owner)] for owner in self.owners]

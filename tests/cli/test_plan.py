@@ -25,6 +25,10 @@ def with_batch():
 def network():
     return Network([LayerNode("input", input_shape=(6,)), LayerNode("fully_connected", unit=3), LayerNode("mse")])
 
+def partitioned():
+    nodes = [LayerNode("input", input_shape=(6,)), LayerNode("fully_connected", name="fc", unit=9)]
+    return Network(nodes, partition_dim=1, process_group=torch.distributed.group.WORLD)
+
 def embedding():
     return nn.Embedding(50, 4)
 
@@ -83,6 +87,19 @@ def test_the_plan_shown_is_the_plan_that_runs():
     assert shown.tensors == step.plan.tensors
     assert [op.name for op in shown.steps] == [op.name for op in step.plan.steps]
     assert shown.peak_bytes == step.plan.peak_bytes
+
+
+def test_ranks_plan_one_part_or_one_replica(folder):
+    assert planned("models.py:partitioned").tensors["fc:weight"].shape == (9, 6)
+    plan = planned("models.py:partitioned --ranks 2")
+    assert plan.tensors["fc:weight"].shape == (5, 6)
+    assert {node.name: node.partition for node in plan.nodes}["fc@1"] == 1
+    (folder / "model.ini").write_text(INI + "partition_dim = 1\n")
+    assert planned("model.ini --ranks 2").tensors["fc:weight"].shape == (1, 7)
+    plan = planned("models.py:mlp -i 64 --ranks 3")
+    assert plan.parts["weight"] == 4 * MLP_WEIGHTS
+    assert any(op.kernel == "all_reduce_start" for op in plan.steps)
+    assert not torch.distributed.is_initialized()
 
 
 @pytest.mark.parametrize(

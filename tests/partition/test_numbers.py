@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from distributed import ranks
 from partition import networks
 from partition.networks import assert_parts_of, batches, build, compare, compiled_step, mlp, planned_step
+from reference import train_plainly
 from torch import nn
 
 import nntorch
@@ -60,6 +61,25 @@ def _against_torch_nn():
 
 def test_a_loss_outside_and_the_gradient_of_an_input_match_torch_nn():
     ranks.run(2, _against_torch_nn)
+
+
+def _among_other_modules():
+    def losses(group, seed):
+        torch.manual_seed(seed)
+        first, last = nn.Linear(4, 5), nn.Linear(7, 3)
+        net = Network([Node("fully_connected", unit=7, input_shape=(5,))], partition_dim=1, process_group=group)
+        model, x, y = nn.Sequential(first, net, last).double(), torch.randn(5, 4).double(), torch.randn(5, 3).double()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        if group:
+            step = nntorch.TrainStep(model, optimizer, F.mse_loss, max_grad_norm=0.1)
+            return [step(x, y) for _ in range(3)]
+        return train_plainly(model, optimizer, [(x, y)] * 3, F.mse_loss, max_grad_norm=0.1)
+
+    torch.testing.assert_close(losses(dist.group.WORLD, seed=dist.get_rank()), losses(None, seed=0))
+
+
+def test_modules_around_the_network_start_from_rank_0s_weights_and_are_clipped_with_it():
+    ranks.run(2, _among_other_modules)
 
 
 def _every_layer():

@@ -9,7 +9,17 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from distributed import ranks
-from partition.networks import batches, build, compiled_step, mlp, plain_step, planned_step, wrapped, zoneout
+from partition.networks import (
+    assert_parts_of,
+    batches,
+    build,
+    compiled_step,
+    mlp,
+    plain_step,
+    planned_step,
+    wrapped,
+    zoneout,
+)
 from safetensors.torch import load_file
 from torch import nn
 
@@ -42,6 +52,22 @@ def test_a_run_moves_between_one_two_and_three_ranks(make, tmp_path):
     torch.testing.assert_close(losses, expected)
     torch.testing.assert_close(*map(load_file, (moving, alone)))
     assert sorted(tmp_path.iterdir()) == [alone, moving]
+
+
+def _nntrainer_files(folder):
+    whole, net = build(zoneout, 0).float(), build(zoneout, 1, dist.group.WORLD).float()
+    for weight in whole.parameters():
+        nn.init.normal_(weight)
+    nntorch.save_bin(whole, path := folder / f"{dist.get_rank()}.bin")
+    nntorch.load_bin(net, path)
+    assert_parts_of(whole, net)
+    for save in (nntorch.save_bin, nntorch.save_ini):
+        with pytest.raises(nntorch.GraphError, match="without a process_group"):
+            save(net, path)
+
+
+def test_nntrainer_files_are_read_in_parts_and_not_written_in_parts(tmp_path):
+    ranks.run(2, _nntrainer_files, tmp_path)
 
 
 def _unsaveable(folder):
