@@ -6,6 +6,7 @@ import torch
 
 from nntorch.machine import KIB, MIB, machine_for
 from nntorch.native.compiler import COMPILED_BYTES, COMPILING_BYTES, target
+from nntorch.ops.background import Background
 from nntorch.program import Program, Storage
 from nntorch.tiling.loop import Unit
 from planner import Op
@@ -16,6 +17,7 @@ class Allowance:
 
     def __init__(self, program: Program, storages: Iterable[Storage]) -> None:
         self._on_cpu = program.device.type == "cpu"
+        self._communicates = any(isinstance(call.kernel, Background) for call in program.calls)
         external = [storage for storage in storages if storage.external]
         staged = machine_for(program.device).staged_bytes
         self._fixed = sum(
@@ -42,4 +44,6 @@ class Allowance:
             return self._fixed + 2 * scratch
         bound = sum(step.tiles * len(units[step.name].calls) for step in steps if step.name in units)
         # glibc cannot reuse a freed aligned block for the next one of the same size, so several pile up.
-        return self._fixed + KIB * bound + min(6 * scratch, 32 * MIB)
+        piled = min(6 * scratch, 32 * MIB)
+        # A collective's own small blocks land in those gaps, and outlive the kernels around them.
+        return self._fixed + KIB * bound + piled + (piled // 2 if self._communicates else 0)
