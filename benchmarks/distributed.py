@@ -16,7 +16,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -51,7 +51,7 @@ def _ddp_compiled(job: Job) -> Step:
     return _ddp(Job(nntorch.compile(job.model, budget=job.budget), job.batch, None, ""))
 
 
-RECIPES = {
+RECIPES: dict[str, Callable[[Job], Step]] = {
     "ddp": _ddp,
     "ddp-tuned": partial(tuned, wrap=partial(DistributedDataParallel, gradient_as_bucket_view=True)),
     "ddp-nntorch": _ddp_compiled,

@@ -196,6 +196,7 @@ class TrainStep:
         inside &= self.max_grad_norm is None or not trains_parts(self.model, weights)
         if replicas:
             layout = replicas.layout
+            layout.planned_for = program.device
             positions = [layout.positions[id(weight)] for weight in weights]
             layout.order = layout.order or readiness(program, layout, dict(zip(positions, gradients, strict=False)))
             held |= replicas.held(set(positions), rule, staging=not final)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from nntorch.machine import machine_for
@@ -48,6 +49,8 @@ class Layout:
     #: For each weight, when its gradient is ready. The first trace proposes it, and rank 0's proposal is taken.
     order: list[int] = field(default_factory=list)
     settled: bool = False
+    #: The device that weights on the meta device are planned for.
+    planned_for: torch.device | None = None
 
     @cached_property
     def positions(self) -> dict[int, int]:
@@ -61,7 +64,8 @@ class Layout:
         filling: dict[object, tuple[dict[int, Ref], int]] = {}
         for position in turns:
             weight = self.weights[position]
-            ref, enough = Ref.of(weight, Storage(0, weight.device)), machine_for(weight.device).tile_bytes
+            device = self.planned_for if weight.is_meta and self.planned_for else weight.device
+            ref, enough = Ref.of(weight, Storage(0, device)), machine_for(device).tile_bytes
             kind = position if weight.nbytes >= enough else (ref.dtype, ref.device, self.order[position] == UNREACHED)
             group, nbytes = filling.pop(kind, ({}, 0))
             if not group:

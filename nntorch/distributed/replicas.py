@@ -130,7 +130,7 @@ class Replicas:
     def held(self, reached: Collection[int], rule: Rule | None, staging: bool) -> dict[str, tuple[Role, int]]:
         """What a rank holds outside its arena. With `staging`, buckets are filled after the plan has run."""
         idle = [weight for position, weight in enumerate(self.layout.weights) if position not in reached]
-        scratch = _TRANSPORT_BYTES if any(weight.is_cpu for weight in self.layout.weights) else 0
+        scratch = _TRANSPORT_BYTES if any(each.flat.device.type == "cpu" for each in self.layout.buckets) else 0
         scratch += sum(buffer.nbytes for buffer in self._saved_buffers().values())
         scratch += max((bucket.flat.nbytes for bucket in self.layout.buckets), default=0) if staging else 0
         held: dict[str, tuple[Role, int]] = {"process_group:scratch": ("scratch", scratch)}

@@ -80,7 +80,7 @@ class Part:
         if self.count == 1:
             return fill(torch.empty_like(like))
         # Numbers are drawn in the order of memory.
-        order = sorted(range(like.ndim), key=lambda axis: -like.stride(axis))
+        order = sorted(range(like.ndim), key=like.stride().__getitem__, reverse=True)
         whole = torch.empty_permuted(self.whole_shape(like.shape), order, dtype=like.dtype, device=like.device)
         return self.of(fill(whole)).clone()
 

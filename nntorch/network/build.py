@@ -162,7 +162,7 @@ def build(
     if device is not None:
         for node in nodes.values():
             node.to(device)
-    return nodes, wiring, team and Partition.agreed(team, layout, nodes, fresh)
+    return nodes, wiring, Partition.agreed(team, layout, nodes, fresh) if team else None
 
 
 def _update_training(node: LayerNode, before: LayerNode) -> None:

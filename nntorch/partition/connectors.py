@@ -162,14 +162,14 @@ class _Realizer:
         if axis == target:
             return source
         if (source, target) not in self.made:
-            first, ends = Split if target is None else Slice, {"source": axis, "target": target}
+            first = Split if target is None else Slice
             name = f"{first.type_name}({source})"
             # Readers may need one output cut on different axes.
             name = f"{first.type_name}({source},{target})" if name in self.layout.nodes else name
-            last = self._insert(name, first(**ends), source, target if axis is None else axis)
+            last = self._insert(name, first(source=axis, target=target), source, target if axis is None else axis)
             if axis is not None:
-                last = self._insert(f"bridge({name})", Bridge(**ends), last, target)
-                last = self._insert(f"concate({name})", Concate(**ends), last, target)
+                last = self._insert(f"bridge({name})", Bridge(source=axis, target=target), last, target)
+                last = self._insert(f"concate({name})", Concate(source=axis, target=target), last, target)
             self.made[source, target] = last
         return self.made[source, target]
 

@@ -39,8 +39,8 @@ def held_by(model: nn.Module) -> Held | None:
     if not teams:
         return None
     parts = {}
-    for node in model.modules():
-        for name, part in node.parts.items() if isinstance(node, LayerNode) else ():
+    for node in (module for module in model.modules() if isinstance(module, LayerNode)):
+        for name, part in node.parts.items():
             parts[id(node.stored(name))] = part
             if quantized := node.quantized(name):
                 parts[id(quantized.scale)] = part

@@ -118,7 +118,7 @@ class Pass:
         return Route.of(self.size, sample, source, target, self.team.count)
 
     def _axis(self, node: LayerNode) -> int | None:
-        return cut_axis(node.division and node.division.axis, self.size, self.team.count)
+        return cut_axis(node.division.axis if node.division else None, self.size, self.team.count)
 
     def inputs(self, node: LayerNode, given: Sequence[Tensor]) -> list[Tensor]:
         """This rank's parts of what the caller gave for a node."""

@@ -139,10 +139,9 @@ def _exchange_into(out: Tensor, x: Tensor, team: int, sent: Sequence[int], recei
     group, x = _TEAMS[team].group, x.contiguous()
     with communicating(group, "passing tensors between partitions"):
         # As bytes, since backends take only some types.
-        counts = ([count * x.element_size() for count in side] for side in (received, sent))
-        dist.all_to_all_single(
-            out.view(torch.uint8), x.as_strided(x.shape, (1,)).view(torch.uint8), *counts, group=group
-        )
+        coming, going = ([count * x.element_size() for count in side] for side in (received, sent))
+        source = x.as_strided(x.shape, (1,)).view(torch.uint8)
+        dist.all_to_all_single(out.view(torch.uint8), source, coming, going, group=group)
     return out
 
 

@@ -161,6 +161,19 @@ def test_buckets_travel_during_the_backward_and_few_are_alive_at_once(accumulate
     assert ("update" in kernels(plan)) == (accumulate == 1)
 
 
+def _plans_with_and_without_data():
+    plans = []
+    for device in ("cpu", "meta"):
+        model = mlp().double().to(device)
+        plans.append(together(model, adamw(model.parameters())).plan_for(*(x.to(device) for x in batch(0, 0))))
+    return [(plan.parts, [step.kernel for step in plan.steps]) for plan in plans]
+
+
+def test_a_model_on_the_meta_device_gets_the_real_ones_plan():
+    real, meta = on(2, _plans_with_and_without_data)[0]
+    assert meta == real
+
+
 def _counted_collectives():
     model, own, *_ = pair(mlp)
     step, counts = together(model, own, accumulate=3), []
