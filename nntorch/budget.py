@@ -93,7 +93,7 @@ def plan_program(
         plan = search.leanest(max(slowdown * machine.eager_seconds(eager, program, state), nearly_fastest))
     else:
         try:
-            plan = search.fastest(budget, enough=nearly_fastest, insist=started)
+            plan = search.fastest(budget, nearly_fastest, partial(graph, tiler.finest) if started else None)
         except BudgetError as error:
             raise BudgetError(f"{error} {_remedies(program, swapped is not None)}", error.minimum_bytes) from None
 

@@ -87,7 +87,7 @@ class Search:
         setup_bytes: int = 0,
         swap_bandwidth: float | None = None,
     ) -> None:
-        self._setup_bytes = setup_bytes
+        self._setup_bytes, self._slowest = setup_bytes, _SLOWEST
         self._graphs, self._runtime_bytes, self._swap_bandwidth = graphs, runtime_bytes, swap_bandwidth
         self._ladders: list[_Ladder] = []
         self._current: _Open | None = None
@@ -101,19 +101,21 @@ class Search:
         """The plan with the least memory among those that take at most `seconds`."""
         return self._plan(self._leanest(seconds))
 
-    def fastest(self, budget: int, enough: float = 0.0, *, insist: bool = False) -> Plan:
+    def fastest(self, budget: int, enough: float = 0.0, last_resort: Callable[[], Graph] | None = None) -> Plan:
         """The fastest plan whose peak is at most `budget`. Any plan that takes `enough` seconds or less will do.
 
-        With `insist`, even a very slow plan is better than none.
+        If none fits, `last_resort` adds one more graph, and means that even a very slow plan is better than none.
         """
         ample = self._leanest(enough)
         if ample.peak_bound <= budget and (plan := self._plan(ample)).peak_bytes <= budget:
             return plan
-        for slowdown in (_SLOWEST, _LAST_RESORT) if insist else (_SLOWEST,):
-            schedules = [s for s in self._within(slowdown * self.fastest_seconds) if s.peak_bound < ample.peak_bound]
-            for schedule in sorted(schedules, key=lambda schedule: (schedule.seconds, schedule.peak_bound)):
-                if schedule.peak_bound <= budget and (plan := self._plan(schedule)).peak_bytes <= budget:
-                    return plan
+        schedules = [s for s in self._within(self._slowest * self.fastest_seconds) if s.peak_bound < ample.peak_bound]
+        for schedule in sorted(schedules, key=lambda schedule: (schedule.seconds, schedule.peak_bound)):
+            if schedule.peak_bound <= budget and (plan := self._plan(schedule)).peak_bytes <= budget:
+                return plan
+        if last_resort is not None:
+            self._graphs, self._slowest = [*self._graphs, last_resort], _LAST_RESORT
+            return self.fastest(budget, enough)
         first, *others = sorted([*schedules, ample], key=lambda schedule: schedule.peak_bound)
         least = self._plan(first)
         for schedule in others:

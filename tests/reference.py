@@ -48,14 +48,16 @@ def assert_same_training(
     if budget == "least":
         budget = minimum_bytes(model, own, batches[0], kind, swap_dir=swap_dir, **options)
     step = kind(model, own, budget=budget, swap_dir=swap_dir, poison=True, **options)
+    plain_batches = copy.deepcopy(batches)  # A forward may write to its input.
     torch.manual_seed(1)
-    expected, expected_state = train_plainly(plain, plain_optimizer, batches, **options), random_state()
+    expected, expected_state = train_plainly(plain, plain_optimizer, plain_batches, **options), random_state()
     torch.manual_seed(1)
     losses = [step(*batch) for batch in batches]
 
     close = {"rtol": tolerance, "atol": tolerance}
     torch.testing.assert_close(random_state(), expected_state, rtol=0, atol=0)
     torch.testing.assert_close(losses, expected, **close)
+    torch.testing.assert_close(batches, plain_batches, **close, equal_nan=True)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), **close)
     torch.testing.assert_close(own.state_dict()["state"], plain_optimizer.state_dict()["state"], **close)
     return step

@@ -36,6 +36,8 @@ class Tiler:
         self._pricer = Pricer(uses, machine, swapped)
         #: From the coarsest.
         self.levels = list(_levels(uses, machine, bool(swapped)))
+        #: Rarely worth its time, but a larger batch may have had a level as fine.
+        self.finest = _streaming(machine.smallest_bytes, machine)
 
     def units(self, level: Level) -> list[Unit]:
         calls, found = self._uses.calls, cones(self._uses, self._cuts, level)
@@ -67,6 +69,10 @@ def _levels(uses: Uses, machine: Machine, swapping: bool) -> Iterator[Level]:
     top = max(distinct, default=0)
     for size, below in zip(distinct, [*distinct[1:], 0], strict=False):
         if below * _LEVEL_STEP <= top:
-            tile = max(min(size // 4, machine.tile_bytes), machine.smallest_bytes // 2)
-            yield Level(size, machine.smallest_bytes, tile, max(tile, size / 4))
+            yield _streaming(size, machine)
             top = below
+
+
+def _streaming(size: int, machine: Machine) -> Level:
+    tile = max(min(size // 4, machine.tile_bytes), machine.smallest_bytes // 2)
+    return Level(size, machine.smallest_bytes, tile, max(tile, size / 4))

@@ -118,6 +118,8 @@ def check(folder, graph, size, training):
         sizes = [size, *[SHORTER.get(size, size)] * (count - 1)]
         return [[torch.rand(rows, *shape, dtype=torch.float64) for shape in shapes] for rows in sizes]
 
+    if size in SHORTER and training.budget == "least":
+        training = training._replace(budget=1.02)  # The manual asks for such a margin where shapes vary.
     torch.default_generator.manual_seed(0)
     network = Network([LayerNode(kind, **properties) for kind, properties in nodes]).double()
     assert_trains_alike(network, make_batches, training, folder)

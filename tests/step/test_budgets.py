@@ -75,6 +75,16 @@ def test_once_training_has_begun_a_short_batch_gets_a_slow_plan_and_no_refusal(m
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.usefixtures("fine_tiles")
+def test_a_short_batch_is_tiled_as_finely_as_the_full_one_was():
+    """With 8 rows the activations are just large enough to be streamed, and with 7 just too small."""
+    torch.manual_seed(0)
+    layers = [layer for _ in range(4) for layer in (nn.Linear(2, 34), nn.GELU(), nn.Linear(34, 2))]
+    batch = list(torch.randn(2, 8, 2, dtype=torch.float64))
+    batches = [batch, [tensor[:7] for tensor in batch]]
+    assert_same_training(nn.Sequential(*layers).double(), batches, budget="least", loss_fn=F.mse_loss)
+
+
 def test_an_impossible_budget_is_refused_with_its_parts_and_remedies_before_anything_changes():
     model, batch = small_cnn()
     before, optimizer = copy.deepcopy(model.state_dict()), adamw(model.parameters())
