@@ -102,7 +102,7 @@ class Invocation:
         finally:
             runner.forget()
             if self.trace.seeds and (self.trace.mutated or not self._versions):
-                self._versions = autograd.versions([*self.trace.tensors, *self.inputs])
+                self._versions = autograd.versions([*self.trace.counters, *self.inputs])
 
     def _refuse_impossible(self, used: int) -> None:
         if torch.is_grad_enabled():
@@ -165,9 +165,9 @@ class Invocation:
         return gradients
 
     def _notice_changes(self) -> None:
-        now = autograd.versions([*self.trace.tensors, *self.inputs])
+        now = autograd.versions([*self.trace.counters, *self.inputs])
         if now != self._versions:
-            refs = (*(ref for _, ref in self.trace.touched), *self.trace.inputs)
+            refs = (*self.trace.counted, *self.trace.inputs)
             self._changed += (ref for ref, old, new in zip(refs, self._versions, now, strict=True) if old != new)
 
     def _require_unchanged(self, storages: Collection[Storage]) -> None:

@@ -50,7 +50,7 @@ def hand_over(total: Tensor, term: Tensor, handover: Handover) -> Thunks:
     yield partial(total.add_ if handover.adds else total.copy_, term)
 
 
-@kernel(mutates=lambda call: ["tensors"], any_layout=True)
+@kernel(mutates=lambda call: ["tensors"], unversioned=True, any_layout=True)
 def release(tensors: list[Tensor]) -> Thunks:
     """Counts as a change, so that no forward call that reads these tensors is repeated after it."""
     yield from ()

@@ -60,7 +60,7 @@ def _draw(code: Code, task: Value, scratch: Pointer, mask: Pointer, state: Point
             (words + (at + _WORDS)).store((words + (at + _MIDDLE)).load() ^ twisted)
         with code.loop(draws, code.lanes) as at:
             pairs = [(words + (used.value + at * 2 + half)).load() for half in (0, code.lanes)]
-            high, low = (_tempered(Value.shuffle(*pairs, range(odd, 2 * code.lanes, 2))) for odd in (0, 1))
+            high, low = (_tempered(pairs[0].shuffle(pairs[1], range(odd, 2 * code.lanes, 2))) for odd in (0, 1))
             bits = ((high & 0x1FFFFF).cast("zext", INDEX) << 32) | low.cast("zext", INDEX)
             drawn, to = (bits < below.splat()).cast("zext", ir.IntType(8)), mask + (done + at)
             with code.when(draws - at >= code.lanes):

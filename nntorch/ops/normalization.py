@@ -91,9 +91,9 @@ def statistics(mean: Tensor, invstd: Tensor, batch: Tensor, eps: float) -> Thunk
     yield lambda: invstd.copy_((variance + eps).rsqrt_())
 
 
-@kernel(axes=_channel_axis, mutates=lambda call: ("mean", "variance"))
+@kernel(axes=_channel_axis, mutates=lambda call: ("mean", "variance"), unversioned=True)
 def update_running(mean: Tensor, variance: Tensor, batch: Tensor, count: int, momentum: float) -> Thunks:
-    _, own_mean, own_variance = batch
+    (_, own_mean, own_variance), mean, variance = batch, mean.data, variance.data
 
     def run() -> None:
         mean.mul_(1 - momentum).add_(own_mean, alpha=momentum)
@@ -248,9 +248,10 @@ def _running_statistics(call: Call) -> Iterable[str]:
     return ("running_mean", "running_var") if call.args.get("training", True) else ()
 
 
-describe("native_batch_norm", "batch_norm_update_stats", mutates=_running_statistics, any_layout=True)
-describe("cudnn_batch_norm", mutates=_running_statistics, any_layout=True, opaque=(3,))
-describe("miopen_batch_norm", mutates=_running_statistics)
+_RUNNING: dict[str, Any] = {"mutates": _running_statistics, "unversioned": True}
+describe("native_batch_norm", "batch_norm_update_stats", **_RUNNING, any_layout=True)
+describe("cudnn_batch_norm", **_RUNNING, any_layout=True, opaque=(3,))
+describe("miopen_batch_norm", **_RUNNING)
 describe("native_batch_norm_backward", any_layout=True)
 
 

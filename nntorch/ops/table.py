@@ -56,6 +56,8 @@ class Kernel:
     #: Arguments whose memory the first result may take, if they are laid out alike.
     overwrites: Callable[[Call], Iterable[str]] = _nothing
     mutates: Callable[[Call], Iterable[str]] = _nothing
+    #: As torch's own op does, it hides its mutations from autograd, whose graphs that saved them stay valid.
+    unversioned: bool = False
     #: Bytes that it allocates while it runs.
     scratch: Callable[[Call], int] = _zero
     #: Arithmetic beyond one pass over memory, in the floating-point operations that a matrix product does meanwhile.

@@ -16,7 +16,7 @@ from nntorch.runtime.aliases import Aliases
 from nntorch.runtime.binder import Binder
 from nntorch.runtime.replay import Replay, can_replay
 from nntorch.runtime.swap import SwapFolder
-from nntorch.trace.autograd import inference_mode
+from nntorch.trace.autograd import inference_mode, shadow
 from planner import Op
 from planner.pool import Pool
 
@@ -41,7 +41,12 @@ class Runner:
         self._device = planned.program.device
         self._device_type = self._device.type
         self._mutated = [s for unit in planned.units.values() for s in unit.mutates if s.external]
-        self._versioned = [s.tensor for s in self._mutated if s.tensor is not None and s.role != "optimizer_state"]
+        told = {ref.storage for call in planned.program.calls if not call.kernel.unversioned for ref in call.mutated}
+        self._versioned = [
+            storage.tensor if storage in told else shadow(storage.tensor)
+            for storage in self._mutated
+            if storage.tensor is not None and storage.role != "optimizer_state"
+        ]
         self._mutated = [storage for storage in self._mutated if storage.late]
         self.state = Snapshot([s.tensor for s in planned.names if s.role == "optimizer_state" and s.tensor is not None])
         self.aliases = Aliases(planned.program)

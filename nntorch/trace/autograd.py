@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils.weak import WeakIdKeyDictionary
 
 _version = attrgetter("_version")
+_SHADOWS = WeakIdKeyDictionary()
 #: `torch.inference_mode()`, at a third of the cost.
 inference_mode = partial(torch._C._InferenceMode, True)
 
@@ -61,6 +63,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(_version, tensors))
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def shadow(buffer: Tensor) -> Tensor:
+    """A tensor whose version counts the changes to `buffer` that autograd is not told of."""
+    with torch.inference_mode(False):
+        return _SHADOWS.setdefault(buffer, torch.empty(0))
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:

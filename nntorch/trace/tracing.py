@@ -17,7 +17,7 @@ from nntorch.errors import TraceError
 from nntorch.guards import Guard, watch
 from nntorch.guards.values import traced_in
 from nntorch.program import Program, Ref, Storage
-from nntorch.trace.autograd import without_hooks
+from nntorch.trace.autograd import shadow, without_hooks
 from nntorch.trace.batch import Batch, Shape
 from nntorch.trace.fingerprint import fingerprint
 from nntorch.trace.recorder import Recorder
@@ -49,6 +49,10 @@ class Trace:
     def __post_init__(self) -> None:
         calls = self.program.calls
         self.tensors = [tensor for tensor, _ in self.touched]
+        fixed = [(ref.storage.tensor, ref) for tensor, ref in self.touched if not isinstance(tensor, nn.Parameter)]
+        counted = [*self.touched, *((shadow(tensor), ref) for tensor, ref in fixed if tensor is not None)]
+        #: Tensors whose versions go up when these refs are written to.
+        self.counters, self.counted = [tensor for tensor, _ in counted], [ref for _, ref in counted]
         self._trainable = list(map(_requires_grad, self.tensors))
         #: Equal for traces of one batch that can share a plan.
         self.fingerprint = fingerprint(self.program, [*self.inputs, *self.seeds], self.touched, self.owners)

@@ -194,3 +194,11 @@ def test_growing_shapes_are_all_planned_under_a_budget_and_old_plans_go(monkeypa
     assert count(nntorch.compiled.engine.Forward) <= 3
     nntorch.compiled.release(model)
     assert count(Pool) == 0
+
+
+def test_statistics_that_change_before_the_backward_of_a_forward_in_eval_mode_are_noticed():
+    model = nntorch.compile(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh()))
+    waiting = model.eval()(randn(4, 6))
+    model.train()(randn(4, 6))
+    with pytest.raises(RuntimeError, match="running_"):
+        waiting.sum().backward()

@@ -66,8 +66,9 @@ def test_a_swapped_run_saves_and_resumes_within_its_budget(tmp_path):
 def many_steps(count):
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout())
     step = nntorch.TrainStep(model, torch.optim.AdamW(model.parameters()), F.mse_loss)
-    step(*torch.randn(2, 4, 8))
-    start = baseline()
+    for _ in range(1000):  # The allocator takes some steps to settle.
+        step(*torch.randn(2, 4, 8))
+    start = _status_mib("VmRSS")
     for _ in range(count):
         step(*torch.randn(2, 4, 8))
     return [_status_mib("VmRSS") - start]
