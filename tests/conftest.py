@@ -41,6 +41,8 @@ def fine_tiles(monkeypatch):
     for module in ("nntorch.runtime.session", "nntorch.updates.fused"):
         monkeypatch.setattr(f"{module}.SWAP_FROM", 1 << 10)
     monkeypatch.setattr(cross_entropy, "_FUSE_FROM", 0)
+    monkeypatch.setattr("nntorch.tiling.fusing._FUSE_FROM", 1 << 10)
+    monkeypatch.setattr("nntorch.ops.normalization._COMPILE_FROM", 1 << 9)
     monkeypatch.setattr(masks, "_COMPACT_FROM", 0)
     monkeypatch.setattr(draws, "_PACK_FROM", 0)
     monkeypatch.setattr(draws, "_TWIST_FROM", 1)

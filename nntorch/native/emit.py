@@ -50,6 +50,15 @@ class Value:
     __ge__ = _operator("icmp_signed", "fcmp_ordered", ">=")
     equals = _operator("icmp_signed", "fcmp_ordered", "==")
 
+    def __neg__(self) -> "Value":
+        return Value(self.code, self.code.builder.fneg(self.raw))
+
+    def __rsub__(self, other: Any) -> "Value":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return self.like(other) / self
+
     def __bool__(self) -> bool:
         raise TypeError("This is only known when the kernel runs. Use `with code.when(...)` or `select`.")
 
@@ -80,6 +89,13 @@ class Value:
         kind = self.raw.type
         kind = ir.VectorType(element, kind.count) if isinstance(kind, ir.VectorType) else element
         return Value(self.code, getattr(self.code.builder, how)(self.raw, kind))
+
+    def to_real(self) -> "Value":
+        """Bools as 0 and 1, and narrower floats widened."""
+        element = _element(self.raw.type)
+        if isinstance(element, ir.IntType):
+            return self.equals(0).select(self.code.vector(0), 1.0)
+        return self if element == self.code.real else self.cast("fpext", self.code.real)
 
     def shuffle(self, other: "Value", lanes: Sequence[int]) -> "Value":
         """The given lanes of this vector followed by the other."""

@@ -1,19 +1,19 @@
 """Matrix products, blocked for the caches and the registers as in Goto's method.
 
 A task computes one block of the result. It copies a block of the right matrix into panels that stay in the second-level
-cache, and passes six rows of the left one over them at a time. Each sum runs in one order whatever the threads.
+cache, and passes six rows of the left one over them at a time.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from llvmlite import ir
 from torch import Tensor
 
 from nntorch.native.emit import Code, Pointer, Value, Variable
-from nntorch.native.launch import lanes, launch
+from nntorch.native.launch import borrowing, lanes, launch
 
 #: A tile of this many rows and `_vectors` vectors fills the registers, with room for its operands.
 _ROWS = 6
@@ -23,6 +23,8 @@ _DEPTH, _WIDTH = 256, 32
 _STRIP = 48
 #: What copying an element costs, in multiplications. Below `_PARALLEL_FROM` of those, one thread is quicker.
 _COPY_COST, _PARALLEL_FROM = 12, 1 << 18
+#: Threads share out the terms if these are so many times the result's longer side, and their parts have few elements.
+_TALL, _MAX_PARTS = 3, 1 << 18
 
 
 def _vectors(vector_bytes: int) -> int:
@@ -39,18 +41,50 @@ def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Ca
     tensors = (out, left, right, out if bias is None else bias.expand(out.shape))
     if any(t.dtype != out.dtype or t.is_neg() or not (t.is_cpu and t.numel()) for t in tensors):
         return None
+    threads, k = torch.get_num_threads(), left.shape[-1]
+    tall = k >= _TALL * max(out.shape[-2:]) and threads * out.numel() <= _MAX_PARTS
+    if tall and threads > 1 and out.numel() * k >= 16 * _PARALLEL_FROM and 1 not in (left.stride(-1), right.stride(-2)):
+        return _by_terms(out, left, right, bias, threads)
+    return _launch(tensors, bias is not None, threads, 1)
+
+
+def _by_terms(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, threads: int) -> Callable[[], None] | None:
+    """A weight's gradient over many pixels. Each thread sums those that it has in its cache."""
+    wide = out.shape[-1] >= out.shape[-2]
+    parts = out.new_empty(threads, *out.shape) if wide else out.new_empty(threads, *out.mT.shape).mT
+    summing = _launch((parts[0], left, right, parts[0]), False, 1, threads)
+
+    def finish() -> None:
+        total = parts[0] if bias is None else parts[0].add_(bias)
+        torch.add(total, parts[1] if threads == 2 else parts[1:].sum(0), out=out)
+
+    return summing and partial(_run_all, list(borrowing(parts, [summing, finish])))
+
+
+def _run_all(thunks: Sequence[Callable[[], object]]) -> None:
+    for thunk in thunks:
+        thunk()
+
+
+def _launch(tensors: tuple[Tensor, ...], biased: bool, threads: int, slices: int) -> Callable[[], None] | None:
+    """Each of `slices` runs of the terms has a result of its own, which follows the one before it in memory."""
+    out, left, right, bias = tensors
     sizes, strides = (*out.shape, left.shape[-1]), tuple(tensor.stride() for tensor in tensors)
-    found = _arranged(sizes, strides, lanes(out.dtype), out.itemsize, torch.get_num_threads())
+    found = _arranged(sizes, strides, lanes(out.dtype), out.itemsize, threads, slices)
     if found is None:
         return None
     transposed, tasks, numbers = found
-    tensors = (out, right, left, tensors[3]) if transposed else tensors
-    return launch(_gemm, tasks, tensors, (bias is not None, *numbers))
+    return launch(_gemm, tasks, (out, right, left, bias) if transposed else tensors, (biased, *numbers))
 
 
 @lru_cache(maxsize=1024)
 def _arranged(
-    sizes: tuple[int, ...], strides: tuple[tuple[int, ...], ...], lanes: int, itemsize: int, threads: int
+    sizes: tuple[int, ...],
+    strides: tuple[tuple[int, ...], ...],
+    lanes: int,
+    itemsize: int,
+    threads: int,
+    slices: int,
 ) -> tuple[bool, int, tuple[int, ...]] | None:
     """Whether to compute the transpose, whose rows are contiguous instead; the tasks; and the kernel's numbers."""
     batch, m, n, k = (1, *sizes)[-4:]
@@ -60,11 +94,12 @@ def _arranged(
         m, n, (out, left, right, bias) = n, m, ((s[0], s[2], s[1]) for s in (out, right, left, bias))
     if not lanes or out[2] != 1 or bias[2] > 1 or 1 not in right[1:] or m < 2:
         return None
-    panel = lanes * _vectors(lanes * itemsize)
-    rows, columns = _blocks(batch, m, n, panel, lanes, threads if batch * m * n * k >= _PARALLEL_FROM else 1)
+    panel, threads = lanes * _vectors(lanes * itemsize), threads if batch * m * n * k >= _PARALLEL_FROM else 1
+    rows, columns = _blocks(batch, m, n, panel, lanes, threads)
     down, across = _ceil(m, rows), _ceil(n, columns)
-    numbers = (m, n, k, rows, columns, _ceil(k, _ceil(k, _DEPTH)), down, across, *out, *left, *right, *bias)
-    return transposed, batch * down * across, numbers
+    depth = _ceil(k, _ceil(k, _DEPTH))
+    numbers = (m, n, k, rows, columns, depth, batch, down, across, slices, *out, *left, *right, *bias)
+    return transposed, slices * batch * down * across, numbers
 
 
 def _blocks(batch: int, m: int, n: int, panel: int, lanes: int, threads: int) -> tuple[int, int]:
@@ -97,13 +132,17 @@ class _Matrix:
 
 def _gemm(code: Code, task: Value, scratch: Pointer, *arguments: Pointer | Value) -> None:
     pointers = [each for each in arguments if isinstance(each, Pointer)]
-    biased, m, n, k, rows, columns, depth, down, across, *strides = (a for a in arguments if isinstance(a, Value))
-    top, first, sample = task // across % down * rows, task % across * columns, task // across // down
+    biased, m, n, k, rows, columns, depth, *numbers = (each for each in arguments if isinstance(each, Value))
+    batch, down, across, slices, *strides = numbers
+    top, first, sample = task // across % down * rows, task % across * columns, task // across // down % batch
+    part = task // (batch * down * across)
+    skipped, k = k * part // slices, k * (part + 1) // slices - k * part // slices
+    pointers[0] += part * batch * m * n
     out, left, right, bias = (
         _Matrix(pointer + sample * strides[3 * at], strides[3 * at + 1], strides[3 * at + 2])
         for at, pointer in enumerate(pointers)
     )
-    out, left, right, bias = out.at(top, first), left.at(top, 0), right.at(0, first), bias.at(top, first)
+    out, left, right, bias = out.at(top, first), left.at(top, skipped), right.at(skipped, first), bias.at(top, first)
     rows, columns = rows.min(m - top), columns.min(n - first)
     vectors = _vectors(code.lanes * (4 if code.real == ir.FloatType() else 8))
     panel = vectors * code.lanes

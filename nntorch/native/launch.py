@@ -4,8 +4,8 @@ import ctypes
 import itertools
 import threading
 from array import array
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,13 +13,15 @@ from llvmlite import ir
 from torch import Tensor
 
 from nntorch.native.compiler import Target, address_of, target
-from nntorch.native.emit import ADDRESS, INDEX, LANE, Code, Pointer, Value, Variable
+from nntorch.native.emit import ADDRESS, INDEX, LANE, Code, Pointer, Value
 from nntorch.runtime.process import tidying
 
 #: What each thread may use while it runs a task.
 SCRATCH_BYTES = 640 << 10
 _REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 _ELEMENTS = _REALS | {torch.bool: ir.IntType(8), torch.int32: LANE, torch.int64: INDEX}
+_GRAIN = 1 << 14
+_TEAM = "thread_num", "num_threads"
 _SERIAL = itertools.count()
 
 
@@ -27,6 +29,20 @@ def lanes(dtype: torch.dtype) -> int:
     """The numbers in a vector, or 0 if there are no kernels for this type here."""
     found = target()
     return found.vector_bytes // dtype.itemsize if found and dtype in _REALS else 0
+
+
+def shares(elements: int) -> int:
+    """The number of threads that a pass over so many elements is worth."""
+    return max(1, min(torch.get_num_threads(), elements // _GRAIN))
+
+
+def borrowing(spare: Tensor, thunks: Iterable[Callable[[], object]]) -> Iterator[Callable[[], object]]:
+    """The thunks, with memory behind `spare` only while they run."""
+    bound, storage = list(thunks), spare.untyped_storage()
+    yield partial(storage.resize_, storage.nbytes())
+    yield from bound
+    storage.resize_(0)
+    yield partial(storage.resize_, 0)
 
 
 class _Scratch(threading.local):
@@ -81,26 +97,29 @@ def _function(
     return _start(module, worker, len(dtypes))
 
 
-# A frame is shared by the threads of one call: the arguments of `start`, after two counters.
-_NEXT_TASK, _NEXT_THREAD, _NUMBERS, _SCRATCHES, _THREADS, _TENSORS = range(6)
+# A frame is shared by the threads of one call: the arguments of `start`.
+_NUMBERS, _SCRATCHES, _THREADS, _TENSORS = range(4)
+
+
+def _openmp(code: Code, name: str, result: Any, *arguments: Any) -> Any:
+    """Through torch's library, to get the OpenMP whose threads are already awake."""
+    address = ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], ctypes.c_void_p).value
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return code.builder.call(code.builder.inttoptr(INDEX(address), signature.as_pointer()), arguments)
 
 
 def _start(module: Any, worker: Any, tensors: int) -> Any:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INDEX] * (3 + tensors)), f"start{next(_SERIAL)}")
     code = Code(function, INDEX, 1)
-    builder, threads = code.builder, Value(code, function.args[_THREADS - _NUMBERS])
+    builder, threads = code.builder, Value(code, function.args[_THREADS])
     block = builder.alloca(INDEX, _TENSORS + tensors)
     block.type = ADDRESS
-    for slot, value in enumerate((INDEX(0), INDEX(0), *function.args)):
+    for slot, value in enumerate(function.args):
         (Pointer(code, block, INDEX) + slot).store(Value(code, value))
     with code.when(threads <= 1):
         builder.call(worker, [block])
     with code.when(threads > 1):
-        # Through torch's library, to get the OpenMP whose threads are already awake.
-        address = ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
-        signature = ir.FunctionType(ir.VoidType(), [worker.type, ADDRESS, LANE, LANE])
-        parallel = builder.inttoptr(INDEX(address), signature.as_pointer())
-        builder.call(parallel, [worker, block, threads.cast("trunc", LANE).raw, LANE(0)])
+        _openmp(code, "GOMP_parallel", ir.VoidType(), worker, block, threads.cast("trunc", LANE).raw, LANE(0))
     builder.ret_void()
     return function
 
@@ -110,17 +129,16 @@ def _work(
 ) -> None:
     frame = Pointer(code, code.builder.function.args[0], INDEX)
 
-    def take(counter: int) -> Value:
-        return Value(code, code.builder.atomic_rmw("add", (frame + counter).raw, INDEX(1), "monotonic"))
+    thread, team = (Value(code, _openmp(code, f"omp_get_{name}", LANE)).cast("zext", INDEX) for name in _TEAM)
 
     def pointer(slot: int, element: Any, offset: Value | int = 0) -> Pointer:
         return Pointer(code, ((frame + slot).item() + offset).cast("inttoptr", ADDRESS).raw, element)
 
     tasks, *numbers = ((pointer(_NUMBERS, INDEX) + position).item() for position in range(1 + count))
-    scratch = pointer(_SCRATCHES, code.real, take(_NEXT_THREAD) * SCRATCH_BYTES)
+    scratch = pointer(_SCRATCHES, code.real, thread * SCRATCH_BYTES)
     pointers = [pointer(_TENSORS + position, _ELEMENTS[dtype]) for position, dtype in enumerate(dtypes)]
-    task = Variable(take(_NEXT_TASK))
-    with code.repeat(lambda: task.value < tasks):
-        kernel(code, *options, task.value, scratch, *pointers, *numbers)
-        task.value = take(_NEXT_TASK)
+    # In order, as torch divides its work, so that each thread finds what it wrote last in its own cache.
+    first = tasks * thread // team
+    with code.loop(tasks * (thread + 1) // team - first) as task:
+        kernel(code, *options, first + task, scratch, *pointers, *numbers)
     code.builder.ret_void()

@@ -7,17 +7,18 @@ is a matrix product, which writes into the arena itself.
 import math
 from collections.abc import Iterable
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nntorch.native.channels import depthwise, depthwise_filters
+from nntorch.native.launch import borrowing, shares
 from nntorch.ops import winograd
 from nntorch.ops.generic import describe
 from nntorch.ops.matmul import multiply
 from nntorch.ops.reductions import total
-from nntorch.ops.table import VECTOR, Axis, Builder, Thunks, aten, kernel, lowering
+from nntorch.ops.table import VECTOR, Axis, Builder, Thunk, Thunks, aten, compilable, has_rows, kernel, lowering, rows
 from nntorch.program import Call, Ref
 
 
@@ -55,14 +56,23 @@ def _flops(call: Call) -> float:
 
 def _is_matmul(x: Any, weight: Any, y: Any, window: Window) -> bool:
     """For tensors or refs alike. cuDNN is left its 1x1 convolutions, since it may use another precision."""
-
-    def rows(image: Any) -> bool:
-        shape, strides = image.shape, image.strides if isinstance(image, Ref) else image.stride()
-        pixels = [(shape[dim], strides[dim]) for dim in (0, *range(2, len(shape))) if shape[dim] > 1]
-        return strides[1] == 1 and all(a[1] == b[0] * b[1] for a, b in pairwise(pixels))
-
     unit = {*weight.shape[2:], *window.stride} == {1} and not any(window.padding) and x.shape[1] == weight.shape[1]
-    return unit and x.device.type == "cpu" and rows(x) and rows(y)
+    return unit and x.device.type == "cpu" and has_rows(x) and has_rows(y)
+
+
+def _is_depthwise(x: Any, weight: Any, y: Any) -> bool:
+    own_filters = x.ndim == 4 and weight.shape[1] == 1 and x.shape[1] == y.shape[1]
+    return own_filters and compilable(x, weight, y) and has_rows(x) and has_rows(y)
+
+
+def _depthwise(
+    out: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None, window: Window, backward: bool
+) -> Thunks:
+    spare = weight.new_empty(weight[0].numel() + 1, len(weight))
+    taps, shift = spare[1:].view(*weight.shape[2:], -1), None if bias is None else spare[0]
+    thunks: list[Thunk] = [partial(taps.copy_, weight[:, 0].permute(1, 2, 0))]
+    thunks += [] if bias is None else [partial(spare[0].copy_, bias)]
+    return borrowing(spare, [*thunks, depthwise(out, image, taps, shift, window, backward, shares(out.numel() * 4))])
 
 
 def _skips_narrow_pixels(x: Any, weight: Any, window: Window) -> bool:
@@ -75,6 +85,8 @@ def _scratch(call: Call) -> int:
     x, weight, y = _operands(call)
     if _is_matmul(x, weight, y, call["window"]):
         return 0
+    if _is_depthwise(x, weight, y):
+        return (torch.get_num_threads() + 1) * weight.nbytes
     copied = sum(ref.nbytes for ref in (x, y) if ref is call.out or ref.strides[1] != 1 or not ref.dense)
     copied += x.nbytes + y.nbytes if x is call.out and x.shape[1] < VECTOR else 0
     copied += x.nbytes if weight is call.out and _skips_narrow_pixels(x, weight, call["window"]) else 0
@@ -86,10 +98,6 @@ def _scratch(call: Call) -> int:
 
 def _wants_channels_last(call: Call) -> bool:
     return _operands(call)[0].ndim == 4
-
-
-def _rows(image: Tensor) -> Tensor:
-    return image.movedim(1, -1).view(-1, image.shape[1])
 
 
 def _matrix(weight: Tensor) -> Tensor:
@@ -121,7 +129,9 @@ _FACTS: dict[str, Any] = {
 @kernel(**_FACTS)
 def convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Thunks:
     if _is_matmul(x, weight, y, window):
-        yield multiply(_rows(y), _rows(x), _matrix(weight).t(), bias)
+        yield multiply(rows(y), rows(x), _matrix(weight).t(), bias)
+    elif _is_depthwise(x, weight, y):
+        yield from _depthwise(y, x, weight, bias, window, backward=False)
     else:
         rest = (*window, False, [0] * len(window.stride), x.shape[1] // weight.shape[1])
         yield lambda: y.copy_(torch.convolution(_arrange(x), weight, bias, *rest))
@@ -130,7 +140,9 @@ def convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, windo
 @kernel(**_FACTS)
 def convolution_input_grad(x: Tensor, y: Tensor, weight: Tensor, window: Window) -> Thunks:
     if _is_matmul(x, weight, y, window):
-        yield multiply(_rows(x), _rows(y), _matrix(weight))
+        yield multiply(rows(x), rows(y), _matrix(weight))
+    elif _is_depthwise(x, weight, y):
+        yield from _depthwise(x, y, weight, None, window, backward=True)
     elif x.is_cpu and x.shape[1] < VECTOR:
         # The channels-last kernel would leave most of each vector empty.
         yield lambda: x.copy_(_backward(y.contiguous(), x.new_empty(x.shape), weight, window, 0))
@@ -141,9 +153,13 @@ def convolution_input_grad(x: Tensor, y: Tensor, weight: Tensor, window: Window)
 
 def _weight_grad(weight: Tensor, y: Tensor, x: Tensor, window: Window, add: bool = False) -> Thunks:
     if _is_matmul(x, weight, y, window):
-        yield multiply(_matrix(weight), _rows(y).t(), _rows(x), _matrix(weight) if add else None)
+        yield multiply(_matrix(weight), rows(y).t(), rows(x), _matrix(weight) if add else None)
+    elif _is_depthwise(x, weight, y):
+        parts, taps = y.new_empty(shares(y.numel() * 4), *weight.shape[2:], len(weight)), weight[:, 0].permute(1, 2, 0)
+        finish = taps.add_ if add else taps.copy_
+        yield from borrowing(parts, [parts.zero_, depthwise_filters(parts, y, x, window), lambda: finish(parts.sum(0))])
     elif _skips_narrow_pixels(x, weight, window):
-        kept = x[..., *(slice(None, None, step) for step in window.stride)]
+        kept = x[tuple(slice(None, None, step) for step in (1, 1, *window.stride))]
         yield from _weight_grad(weight, y, kept, window._replace(stride=[1] * len(window.stride)), add)
     else:
         store = weight.add_ if add else weight.copy_

@@ -4,6 +4,7 @@ The sums can be gathered tile by tile and still cover the whole batch, the point
 running statistics are updated by a call of their own that is never repeated.
 """
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -11,13 +12,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nntorch.native.channels import centred_sums
+from nntorch.native.launch import borrowing, shares
 from nntorch.ops.generic import allocations, describe, run_and_copy
 from nntorch.ops.pointwise import ADDCMUL, MUL, copy
-from nntorch.ops.table import FULL_PRECISION, Axis, Builder, Thunks, aligned_axes, aten, kernel, lowering
+from nntorch.ops.table import (
+    FULL_PRECISION,
+    Axis,
+    Builder,
+    Thunks,
+    aligned_axes,
+    aten,
+    compilable,
+    has_rows,
+    kernel,
+    lowering,
+    rows,
+)
 from nntorch.program import Call, Ref
 
 #: A sum of so few terms is accurate as it is, and so many running sums fit the first-level cache.
 _SHORT_SUM, _SIDE_BY_SIDE = 256, 3072
+#: With fewer elements, compiling a kernel would never pay.
+_COMPILE_FROM = 1 << 15
 
 
 def _image_axes(call: Call) -> Iterable[Axis]:
@@ -30,8 +47,18 @@ def _channel_axis(call: Call) -> Iterable[Axis]:
     return aligned_axes(call, [0], ndim=1)
 
 
+def _in_one_pass(*images: Any) -> bool:
+    return math.prod(images[0].shape) >= _COMPILE_FROM and compilable(*images) and all(map(has_rows, images))
+
+
+def _parts(x: Tensor) -> Tensor:
+    """Two sums for each thread and channel. In float64, they lose nothing that float32 could show."""
+    return x.new_empty(shares(x.numel()), 2, x.shape[1], dtype=torch.float64)
+
+
 def _gapped(call: Call) -> int:
-    return sum(ref.nbytes for ref in call.inputs if not ref.dense)
+    images = [call[name] for name in ("x", "dy") if name in call.args]
+    return 0 if _in_one_pass(*images) else sum(ref.nbytes for ref in call.inputs if not ref.dense)
 
 
 def _dense(image: Tensor) -> Tensor:
@@ -65,23 +92,30 @@ def _moments_axes(call: Call) -> Iterable[Axis]:
     return (Axis({"x": dim}, [1 if dim == 1 else None], combine=_pool_moments) for dim in range(call["x"].ndim))
 
 
-@kernel(axes=_moments_axes, scratch=_gapped, any_layout=True)
+@kernel(axes=_moments_axes, scratch=_gapped, any_layout=True, compiles=True)
 def moments(out: Tensor, x: Tensor) -> Thunks:
     """A row each for the channels' count, mean and biased variance."""
-    (count, mean, variance), channels, folds = out, x.shape[1], _folds(x)
+    count, mean, variance = out
+    yield partial(count.fill_, x.numel() // x.shape[1])
+    if _in_one_pass(x):
+        # Sums around the first pixel keep a variance that is small beside its mean.
+        parts, first, both = _parts(x), rows(x)[0], out[1:]
+        summing = [parts.zero_, centred_sums(parts, rows(x), first, rows(x), first)]
+        yield from borrowing(parts, [*summing, lambda: torch.sum(parts, 0, out=both).div_(count)])
+        yield lambda: (variance.addcmul_(mean, mean, value=-1), mean.add_(first))
+    else:
+        yield partial(_folded_moments, mean, variance, x, _folds(x))
 
-    def run() -> None:
-        count.fill_(x.numel() // channels)
-        image = _dense(x).view(-1, folds * channels) if folds > 1 else _dense(x)
-        means, variances = torch.batch_norm_update_stats(image, None, None, 0.0)
-        if folds > 1:
-            # The variance of the whole is the mean of the variances plus the variance of the means.
-            means, between = torch.batch_norm_update_stats(means.view(folds, -1), None, None, 0.0)
-            variances = between.add_(variances.view(folds, -1).sum(0), alpha=1 / folds)
-        mean.copy_(means)
-        variance.copy_(variances)
 
-    yield run
+def _folded_moments(mean: Tensor, variance: Tensor, x: Tensor, folds: int) -> None:
+    image = _dense(x).view(-1, folds * x.shape[1]) if folds > 1 else _dense(x)
+    means, variances = torch.batch_norm_update_stats(image, None, None, 0.0)
+    if folds > 1:
+        # The variance of the whole is the mean of the variances plus the variance of the means.
+        means, between = torch.batch_norm_update_stats(means.view(folds, -1), None, None, 0.0)
+        variances = between.add_(variances.view(folds, -1).sum(0), alpha=1 / folds)
+    mean.copy_(means)
+    variance.copy_(variances)
 
 
 @kernel(axes=_channel_axis)
@@ -115,18 +149,27 @@ def affine(
     yield run
 
 
-@kernel(axes=_image_axes, scratch=_gapped, any_layout=True)
+@kernel(axes=_image_axes, scratch=_gapped, any_layout=True, compiles=True)
 def gradient_sums(dweight: Tensor, dbias: Tensor, dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> Thunks:
     def run() -> None:
-        rows = _dense(x)
-        grad = dy.movedim(1, -1).reshape(rows.shape) if x.stride(1) == 1 else dy
+        dense = _dense(x)
+        grad = dy.movedim(1, -1).reshape(dense.shape) if x.stride(1) == 1 else dy
         sums = aten.native_batch_norm_backward.default(
-            grad.contiguous(), rows, invstd, None, None, mean.contiguous(), invstd, True, 0.0, [False, True, True]
+            grad.contiguous(), dense, invstd, None, None, mean.contiguous(), invstd, True, 0.0, [False, True, True]
         )
         dweight.copy_(sums[1])
         dbias.copy_(sums[2])
 
-    yield run
+    def finish() -> None:
+        plain, products = parts.sum(0)
+        dbias.copy_(plain)
+        dweight.copy_(products).mul_(invstd)
+
+    if _in_one_pass(x, dy) and mean.is_contiguous():
+        parts = _parts(x)
+        yield from borrowing(parts, [parts.zero_, centred_sums(parts, rows(dy), None, rows(x), mean), finish])
+    else:
+        yield run
 
 
 @kernel(axes=_channel_axis)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
 
+from nntorch.native.launch import lanes
 from nntorch.program import Call, Origin, Ref
 
 aten = torch.ops.aten
@@ -142,6 +144,23 @@ def aligned_axes(call: Call, dims: Iterable[int], ndim: int | None = None) -> It
     for dim in dims:
         own = {name: broadcast_dim(value, ndim, dim) for name, value in call.args.items()}
         yield Axis({name: at for name, at in own.items() if at is not None}, [dim] * len(call.outs))
+
+
+def has_rows(image: Any) -> bool:
+    """Whether a tensor or ref of [sample, channel, ...] is a matrix with a row of adjacent channels for each pixel."""
+    shape, strides = image.shape, image.strides if isinstance(image, Ref) else image.stride()
+    pixels = [(shape[dim], strides[dim]) for dim in (0, *range(2, len(shape))) if shape[dim] > 1]
+    return strides[1] == 1 and all(a[1] == b[0] * b[1] for a, b in pairwise(pixels))
+
+
+def rows(image: torch.Tensor) -> torch.Tensor:
+    return image.movedim(1, -1).view(-1, image.shape[1])
+
+
+def compilable(*operands: Any) -> bool:
+    """Whether generated kernels can read these tensors or refs as they are."""
+    negated = any(each.neg if isinstance(each, Ref) else each.is_neg() for each in operands)
+    return operands[0].device.type == "cpu" and lanes(operands[0].dtype) > 0 and not negated
 
 
 def copies(call: Call) -> int:

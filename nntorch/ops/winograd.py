@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nntorch.native.launch import lanes
+from nntorch.native.launch import borrowing, lanes
 from nntorch.native.winograd import STEP, Matrix, collect, spread
 from nntorch.ops.matmul import multiply
 from nntorch.ops.pointwise import copy
@@ -24,7 +24,7 @@ _CELLS = _PATCH**2
 #: With infinity, the points at which the polynomials are evaluated. These round less than the usual 0, 1, -1, 2, -2.
 _POINTS = (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 #: Below these, the transforms cost more than the products save.
-_MIN_CHANNELS, _MIN_PATCHES, _MIN_PRODUCTS = 48, 96, 1 << 29
+_MIN_CHANNELS, _MIN_PATCHES, _MIN_PRODUCTS = 48, 32, 1 << 26
 #: The transformed filters are four times the weight, so they are made for this many of the 36 cells at a time.
 _GROUP = 6
 #: Cells are set this many numbers further apart, or all 36 of a patch could fall into one set of the cache.
@@ -67,15 +67,6 @@ def _cells(spare: Tensor, patches: int, channels: int) -> Tensor:
     return spare.view(-1).as_strided((_CELLS, patches, channels), (patches * channels + _STAGGER, channels, 1))
 
 
-def _borrowing(spare: Tensor, thunks: Thunks) -> Thunks:
-    """The thunks, with memory behind `spare` only while they run."""
-    bound, storage = list(thunks), spare.untyped_storage()
-    yield partial(storage.resize_, storage.nbytes())
-    yield from bound
-    storage.resize_(0)
-    yield partial(storage.resize_, 0)
-
-
 def _channels_last(image: Tensor) -> Tensor:
     return image.new_empty(image.movedim(1, -1).shape).movedim(-1, 1)
 
@@ -84,7 +75,7 @@ def _spread(cells: Tensor, image: Tensor, *transform: Any) -> Thunks:
     if image.stride(1) == 1 and not image.is_neg():
         return [spread(cells, image, *transform)]
     spare = _channels_last(image)
-    return _borrowing(spare, [partial(spare.copy_, image), spread(cells, spare, *transform)])
+    return borrowing(spare, [partial(spare.copy_, image), spread(cells, spare, *transform)])
 
 
 def _collect(image: Tensor, cells: Tensor, grid: tuple[int, int], bias: Tensor | None) -> Thunks:
@@ -93,7 +84,7 @@ def _collect(image: Tensor, cells: Tensor, grid: tuple[int, int], bias: Tensor |
     if image.stride(1) == 1:
         return [collect(image, cells, _TO_OUTPUTS, grid, bias)]
     spare = _channels_last(image)
-    return _borrowing(spare, [collect(spare, cells, _TO_OUTPUTS, grid, bias), partial(image.copy_, spare)])
+    return borrowing(spare, [collect(spare, cells, _TO_OUTPUTS, grid, bias), partial(image.copy_, spare)])
 
 
 def _sample_axis(call: Call) -> Iterable[Axis]:
@@ -140,7 +131,7 @@ def winograd(
             yield multiply(out, left, filters if flip else filters.mT)
 
     yield from _spread(cells, x, _TO_CELLS, grid, padding)
-    yield from _borrowing(filters, groups())
+    yield from borrowing(filters, groups())
     yield from _collect(y, products, grid, bias)
 
 
@@ -159,7 +150,7 @@ def _weight_grad(
 
     yield from _spread(cells, x, _TO_CELLS, grid, padding)
     yield from _spread(products, y, _FROM_OUTPUTS, grid, (0, 0))
-    yield from _borrowing(filters, groups())
+    yield from borrowing(filters, groups())
 
 
 @kernel(**_FACTS, accumulate=partial(_weight_grad, add=True))

@@ -8,6 +8,7 @@ from nntorch.machine import KIB, MIB, machine_for
 from nntorch.native.compiler import COMPILED_BYTES, COMPILING_BYTES, target
 from nntorch.ops.background import Background
 from nntorch.program import Program, Storage
+from nntorch.tiling.fusing import fusable
 from nntorch.tiling.loop import Unit
 from planner import Op
 
@@ -26,7 +27,7 @@ class Allowance:
         #: What binding takes, before the arena is first touched.
         self.setup_bytes = 0
         if self._on_cpu:
-            if target() and any(call.kernel.compiles for call in program.calls):
+            if target() and any(call.kernel.compiles or fusable(call) for call in program.calls):
                 self._fixed += COMPILED_BYTES
                 self.setup_bytes = COMPILING_BYTES + 24 * MIB + 20 * KIB * len(program.calls)
             heavy = (call for call in program.calls if call.kernel.heavy and call.kernel.scratch(call))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nntorch.ops.table import Axis, Kernel, Thunks, kernel
 from nntorch.program import Call, Origin, Ref, Storage, map_refs, refs_in
+from nntorch.tiling.fusing import fuse
 from nntorch.tiling.price import Price
 from planner import Graph, Op, make_plan
 
@@ -49,12 +50,14 @@ class Unit:
     """One call on whole tensors, or a loop of calls over tiles."""
 
     def __init__(self, calls: Sequence[Call], axes: Sequence[Axis], local: frozenset[Storage], price: Price) -> None:
-        self.calls, self.axes, self.price = calls, axes, price
+        self.price = price
         self.spans = price.cut.spans if price.cut else {}
         self.is_loop = len(calls) > 1 or price.tiles > 1
-        self.local = local if self.is_loop else frozenset()
+        self.label = "loop" if len(calls) > 1 else calls[0].kernel.name.removeprefix("aten.")
+        self.calls, self.axes = calls, axes = fuse(calls, axes, local)
         self._parts: dict[Ref, Ref] = {}
         written = dict.fromkeys(ref.storage for call in calls for ref in call.results)
+        self.local = local.intersection(written) if self.is_loop else frozenset()
         self.writes = [storage for storage in written if storage not in self.local]
         self.reads = [s for s in dict.fromkeys(r.storage for c in calls for r in c.inputs) if s not in written]
         self.mutates = [s for s in dict.fromkeys(r.storage for c in calls for r in c.mutated) if s not in written]
@@ -65,10 +68,6 @@ class Unit:
         main = next((call for call in reversed(self.calls) if call.kernel.heavy), self.calls[-1])
         forward_again = main.origin.phase == "forward" and self.calls[-1].origin.phase != "forward"
         return (self.calls[-1] if forward_again else main).origin._replace(segment=self.calls[-1].origin.segment)
-
-    @property
-    def label(self) -> str:
-        return "loop" if len(self.calls) > 1 else self.calls[0].kernel.name.removeprefix("aten.")
 
     @cached_property
     def scratch(self) -> int:

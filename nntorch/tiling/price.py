@@ -104,12 +104,14 @@ class Pricer:
         chunks = [max(1, min(cut.units, cut.units * level.tile // max(largest, 1)))]
         while chunks[-1] < cut.units and largest * 2 * chunks[-1] / cut.units <= level.largest_tile:
             chunks.append(min(2 * chunks[-1], cut.units))
-        prices = [at(_evened(chunk, cut.units)) for chunk in chunks]
+        # Elements that are adjacent in memory are worked on a vector at a time.
+        innermost = any(0 < run <= 4 * cut.units for i, axis in cut.axes.items() for *_, run in self._sliced(i, axis))
+        prices = [at(_evened(chunk, cut.units, 8 if innermost else 64)) for chunk in chunks]
         least = min(price.score for price in prices)
         return next(price for price in prices if price.score <= _TIE * least)
 
 
-def _evened(chunk: int, units: int) -> int:
-    """The same number of tiles, as equal as can be, and a multiple of the vector width where they are long."""
+def _evened(chunk: int, units: int, long: int) -> int:
+    """The same number of tiles, as equal as can be, and a multiple of the vector width where they are `long`."""
     even = -(-units // -(-units // chunk))
-    return min(-(-even // 16) * 16, units) if even > 64 else even
+    return min(-(-even // 16) * 16, units) if even > long else even
