@@ -29,7 +29,7 @@ def build(name, example, **options):
     net = Network([*sources, node], batch_size=BATCH, **options)
     if torch.get_default_device().type != "meta":
         node = net["node"]
-        node.set_weights({key: torch.rand_like(value) + 0.1 for key, value in node.get_weights().items()})
+        node.set_weights({key: torch.rand(value.shape) + 0.1 for key, value in node.get_weights().items()})
     # Positive values below 1 suit roots, quotients and probabilities alike.
     batch = [torch.rand_like(zeros) * 0.8 + 0.1 for zeros in net.example_batch()]
     for k, bound in example.indices.items():
