@@ -277,6 +277,8 @@ def embedding(line, x):
 
 @op
 def attention(line, x):
+    if not x.numel():  # torch 2.11's own kernel may divide by zero, which ends the process.
+        return x
     x = image(line, x)
     mask = line.pick(None, None, torch.ones(x.shape[2], x.shape[2], dtype=torch.bool).tril(-1))
     causal, dropout = mask is None and line.pick(True, False), line.pick(0.0, 0.0, 0.2)
