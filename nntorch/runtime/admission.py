@@ -5,7 +5,7 @@ from collections import Counter
 from nntorch.trace.batch import Sizes
 
 #: So many shapes are planned as soon as they appear, and so many more that only have another number of samples.
-_AT_ONCE, _OTHER_COUNTS = 8, 3
+_AT_ONCE, _OTHER_COUNTS = 3, 3
 #: The next shape has to be seen this often, and each one after it that many times more.
 _SIGHTINGS = 16
 #: Counts start again when there are this many, so that they take bounded memory.

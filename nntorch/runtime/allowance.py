@@ -13,6 +13,11 @@ from nntorch.tiling.loop import Unit
 from planner import Op
 
 
+def heap_slack(scratch: int) -> int:
+    """The freed kernel scratch that a step lets glibc keep."""
+    return min(4 * scratch, 24 * MIB)
+
+
 class Allowance:
     """The figures are upper estimates from measured runs; `python -m benchmarks.run` compares them with the truth."""
 

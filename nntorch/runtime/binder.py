@@ -16,7 +16,9 @@ from nntorch.ops.generic import Box
 from nntorch.ops.table import Thunk
 from nntorch.program import Call, Ref, Storage
 from nntorch.runtime import pinned
+from nntorch.runtime.allowance import heap_slack
 from nntorch.runtime.describe import WORKSPACE
+from nntorch.runtime.headroom import Growth
 from nntorch.runtime.swap import Region, SwapFolder, stepping
 from nntorch.runtime.views import bind, flagged, late_thunk, own_start, window
 from nntorch.tiling.loop import Unit
@@ -25,6 +27,8 @@ from planner.pool import Pool
 
 #: How many steps ahead of their use swapped bytes are asked for.
 _LOOKAHEAD = 8
+#: Kernels that allocate less than this leave little behind in the heap.
+_WATCH_FROM = 1 << 20
 #: All bits set is NaN in every float type, and -1 in every signed one.
 _POISON = 0xFF
 
@@ -45,6 +49,10 @@ class Binder:
         self._regions = self._swap_regions(swap) if swap and on_file else {}
         #: The context for a run of the calls.
         self.swapping: AbstractContextManager[None] = stepping() if on_file else nullcontext()
+        # Small blocks split the large ones that kernels have freed, so glibc would take new pages step after step.
+        scratch = self._plan.parts["kernel_scratch"]
+        watched = pool.device.type == "cpu" and scratch >= _WATCH_FROM
+        self._limit_heap = partial(Growth(pool.device).limit, heap_slack(scratch)) if watched else None
         self.binds_late = False
         self.calls = [list(self._bind_step(index, step)) for index, step in enumerate(self._plan.steps)]
         for ref in planned.program.outputs:  # An input that is only handed back needs its staging place too.
@@ -108,6 +116,11 @@ class Binder:
             yield from (region.release for s, region in regions.items() if unit.resident(s) < s.nbytes)
 
     def _bind_call(self, call: Call, offsets: Mapping[Storage, int]) -> Iterator[Thunk]:
+        yield from self._bind_kernel(call, offsets)
+        if self._limit_heap and call.kernel.scratch(call) >= _WATCH_FROM:
+            yield self._limit_heap
+
+    def _bind_kernel(self, call: Call, offsets: Mapping[Storage, int]) -> Iterator[Thunk]:
         if call.results and 1 in call.out.shape:
             # torch lets a result overwrite an argument only if their strides agree, even where a size is 1.
             out = call.out

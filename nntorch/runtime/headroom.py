@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from nntorch.runtime.process import resident_bytes, trim_heap
+from nntorch.runtime.process import anonymous_bytes, trim_heap
 
 #: For versions 2 and 1 of control groups: the folder, the limit, the usage, and the part of it that can be dropped.
 _CGROUPS = {
@@ -31,7 +31,6 @@ class Growth:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.trim()
-        self._floor = self._held()
 
     def nbytes(self) -> int:
         held = self._held()
@@ -43,9 +42,14 @@ class Growth:
             torch.cuda.empty_cache()
         else:
             trim_heap()
+        self._floor = self._held()
+
+    def limit(self, nbytes: int) -> None:
+        if self.nbytes() > nbytes:
+            self.trim()
 
     def _held(self) -> int:
-        return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else resident_bytes()
+        return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else anonymous_bytes()
 
 
 @cache

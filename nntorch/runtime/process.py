@@ -3,6 +3,7 @@
 import _signal  # `signal` wraps these calls in enum lookups, which cost a tiny model a twentieth of its step.
 import ctypes
 import gc
+import mmap
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,15 @@ import psutil
 
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
+
+
+def anonymous_bytes() -> int:
+    """The resident bytes that no file backs, where the system tells. psutil takes several times as long to."""
+    if not psutil.LINUX:
+        return resident_bytes()
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        _, resident, on_file, *_ = file.read(128).split()
+    return (int(resident) - int(on_file)) * mmap.PAGESIZE
 
 
 @cache

@@ -92,10 +92,10 @@ def test_a_short_last_batch_gets_a_plan():
 
 def test_plans_get_rarer_as_shapes_go_on_changing():
     rule, shapes = admission.Admission(), [((8, length),) for length in range(16, 257)]
-    assert sum(map(rule.admits, shapes)) == 8
+    assert sum(map(rule.admits, shapes)) == 3
     for _ in range(63):
         planned = sum(map(rule.admits, shapes))
-    assert planned == 12
+    assert planned == 7
 
 
 @pytest.mark.usefixtures("two_at_once")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nntorch
+from benchmarks import workloads
 from benchmarks.measure import ROOT, _restart_high_water_mark, _status_mib
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -77,3 +78,20 @@ def many_steps(count):
 def test_resident_memory_is_flat_over_ten_thousand_steps():
     (growth,) = in_new_process(many_steps, 10_000)
     assert growth <= 2
+
+
+def convolutional_steps():
+    """Its kernels allocate blocks of many sizes, which glibc left alone spreads over more pages at every step."""
+    with torch.device("meta"):
+        workloads.build("small-resnet18")
+    start = baseline()
+    model, batch = workloads.imagenet("resnet18", batch=16, side=160)
+    step = nntorch.TrainStep(model, torch.optim.SGD(model.parameters()), budget="min")
+    for _ in range(8):
+        step(*batch)
+    return _status_mib("VmHWM") - start, step.plan.peak_bytes >> 20
+
+
+def test_the_heap_does_not_creep_past_the_planned_peak():
+    measured, planned = in_new_process(convolutional_steps)
+    assert measured <= planned
