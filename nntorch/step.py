@@ -290,7 +290,7 @@ class TrainStep:
     def _run(self, entry: _Step, runner: Runner, batch: Batch) -> Any:
         try:
             runner.supply(entry.trace.inputs, runner.aliases.separated(entry.trace.inputs, batch.tensors))
-            runner.run(observer=self.observer, constants=entry.updates and entry.updates.constants)
+            runner.run(observer=self.observer)
             results = runner.read(entry.planned.program.outputs)
         finally:
             runner.forget()

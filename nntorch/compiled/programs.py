@@ -45,7 +45,7 @@ class Segments:
     cloned: dict[int, Ref]
 
 
-@kernel(axes=add_to.axes, mutates=add_to.mutates, replayable=False)
+@kernel(axes=add_to.axes, mutates=add_to.mutates)
 def hand_over(total: Tensor, term: Tensor, handover: Handover) -> Thunks:
     yield partial(total.add_ if handover.adds else total.copy_, term)
 

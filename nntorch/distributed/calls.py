@@ -22,7 +22,7 @@ NODE = "process_group"
 _ORIGIN = Origin(NODE, phase="apply_gradient")
 
 
-@kernel(effect=True, replayable=False)
+@kernel(effect=True)
 def vote(exchange: Exchange) -> Thunks:
     yield exchange.vote
 
@@ -42,10 +42,10 @@ def _exchanged(call: Call) -> tuple[str, ...]:
     return "room", "totals", "turn"
 
 
-all_reduce_start = Background("all_reduce_start", _start, mutates=_exchanged, replayable=False)
+all_reduce_start = Background("all_reduce_start", _start, mutates=_exchanged)
 
 
-@kernel(mutates=_exchanged, replayable=False)
+@kernel(mutates=_exchanged)
 def all_reduce_wait(room: Tensor, totals: list[Tensor], turn: Tensor, exchange: Exchange, index: int) -> Thunks:
     yield partial(exchange.wait, index, room)
 

@@ -65,7 +65,6 @@ def generic(op: Any, **facts: Any) -> Kernel:
     # An op that returns nothing and changes nothing is there to raise.
     effect = returns_nothing(op) and not written_names(op)
     defaults: dict[str, Any] = {"mutates": mutates, "scratch": allocations, "random": random, "effect": effect}
-    defaults["replayable"] = op.namespace == "aten" and not effect
     return Kernel(op_name(op), partial(run_and_copy, op), **defaults | facts)
 
 

@@ -139,4 +139,4 @@ def _layer_grad(build: Builder, *outs: Ref | None, workspace: Ref, reverse: bool
             build.call(copy, out, source=grad.view(*out.shape))
 
 
-describe("_cudnn_rnn", heavy=True, opaque=(3,), replayable=False)
+describe("_cudnn_rnn", heavy=True, opaque=(3,))

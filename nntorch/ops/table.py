@@ -80,8 +80,6 @@ class Kernel:
     accumulate: Callable[..., Thunks] | None = field(default=None, repr=False)
     #: Binding it may compile code for the CPU, which there is no memory for during a step.
     compiles: bool = False
-    #: It launches the same device kernels at every call and does nothing else, so a CUDA graph can stand for it.
-    replayable: bool = True
     #: Positions of the results that are `Storage.opaque`.
     opaque: tuple[int, ...] = ()
 

@@ -184,7 +184,7 @@ _all_reduce.register_fake(lambda x, team: x.new_empty(x.shape))
 _exchange.register_fake(lambda x, team, sent, received: x.new_empty(sum(received)))
 _begin.register_fake(lambda batch, team, facts, layout: None)
 _BEGIN = torch.ops.nntorch.partition_begin.default
-_COLLECTIVE: dict[str, Any] = {"random": lambda call: True, "replayable": False}
+_COLLECTIVE: dict[str, Any] = {"random": lambda call: True}
 
 
 @kernel(torch.ops.nntorch.partition_sum.default, overwrites=lambda call: ["x"], **_COLLECTIVE)

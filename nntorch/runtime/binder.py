@@ -53,7 +53,6 @@ class Binder:
         scratch = self._plan.parts["kernel_scratch"]
         watched = pool.device.type == "cpu" and scratch >= _WATCH_FROM
         self._limit_heap = partial(Growth(pool.device).limit, heap_slack(scratch)) if watched else None
-        self.binds_late = False
         self.calls = [list(self._bind_step(index, step)) for index, step in enumerate(self._plan.steps)]
         for ref in planned.program.outputs:  # An input that is only handed back needs its staging place too.
             self._is_late(ref.storage)
@@ -128,7 +127,6 @@ class Binder:
         if not any(self._is_late(ref.storage) for ref in call.inputs + call.results):
             yield from bind(call, partial(self._resolve, offsets=offsets))
             return
-        self.binds_late = True
         fixed = {
             ref: self._resolve(ref, offsets) for ref in call.inputs + call.results if not self._is_late(ref.storage)
         }

@@ -1,8 +1,7 @@
 """Run a bound plan."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import groupby
 
 import torch
@@ -14,7 +13,6 @@ from nntorch.partition.team import teams_of
 from nntorch.program import Ref, Storage
 from nntorch.runtime.aliases import Aliases
 from nntorch.runtime.binder import Binder
-from nntorch.runtime.replay import Replay, can_replay
 from nntorch.runtime.swap import SwapFolder
 from nntorch.trace.autograd import inference_mode, shadow
 from planner import Op
@@ -51,8 +49,6 @@ class Runner:
         self.state = Snapshot([s.tensor for s in planned.names if s.role == "optimizer_state" and s.tensor is not None])
         self.aliases = Aliases(planned.program)
         self._teams = teams_of(planned.program.calls)
-        replays = can_replay(planned) and not binder.binds_late
-        self._replays = {segment: Replay(self._device) for segment in self._segments if replays}
 
     def supply(self, refs: Iterable[Ref], tensors: Iterable[Tensor]) -> None:
         """Give the tensors that late storages stand for in the next run."""
@@ -68,19 +64,16 @@ class Runner:
                 alike = source.shape == target.shape == ref.shape
                 target.copy_(source if alike else source.as_strided(target.shape, target.stride()))
 
-    def run(self, segment: int = 0, observer: Observer | None = None, constants: Hashable = None) -> None:
-        """`constants` are the numbers that calls read as they run, if there are any."""
+    def run(self, segment: int = 0, observer: Observer | None = None) -> None:
         if observer is None and torch.autograd._profiler_enabled():
             observer = _label
         if torch.is_autocast_enabled(self._device_type):  # The casts are in the plan already.
             with torch.autocast(self._device_type, enabled=False):
-                return self.run(segment, observer, constants)
+                return self.run(segment, observer)
         try:
             with inference_mode(), self._binder.swapping:
                 if observer is not None:
                     self._run_observed(segment, observer)
-                elif segment in self._replays:
-                    self._replays[segment](partial(self._run_plain, segment), constants)
                 else:
                     self._run_plain(segment)
         except BaseException as error:

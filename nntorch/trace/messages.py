@@ -31,7 +31,7 @@ _LOGGING = ("debug", "info", "warning", "error", "critical", "log")
 
 
 # It draws nothing, but draws are the calls that keep their order.
-@kernel(effect=True, random=lambda call: True, replayable=False)
+@kernel(effect=True, random=lambda call: True)
 def say(tensors: list[Tensor], message: Reading) -> Thunks:
     yield partial(message.given, *tensors)
 

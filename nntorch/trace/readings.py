@@ -41,7 +41,7 @@ class Source:
         self.value = self.convert(tensor)
 
 
-@kernel(effect=True, replayable=False)
+@kernel(effect=True)
 def note(tensor: Tensor, source: Source) -> Thunks:
     yield lambda: source.load(tensor)
 

@@ -37,7 +37,7 @@ def _require(found: Any, expected: Any, source: str) -> None:
         raise OtherBranch(*refusal(source, f"the step {what}.", REMEDY).args)
 
 
-@kernel(effect=True, replayable=False)
+@kernel(effect=True)
 def expect(values: list[Tensor], question: Callable[..., Any], answer: Any, source: str) -> Thunks:
     yield lambda: _require(question(*values), answer, source)
 
@@ -51,7 +51,7 @@ def _apply(op: Any, args: dict[str, Any]) -> Any:
     return op(*[args.pop(name) for name in positional_names(op)], **args)
 
 
-@kernel(effect=True, replayable=False, scratch=allocations)
+@kernel(effect=True, scratch=allocations)
 def expect_shapes(*outs: Tensor | None, check: tuple[Any, list[Any], str], **args: Any) -> Thunks:
     """An op for which only values tell the shapes of the results."""
     op, outline, source = check

@@ -15,7 +15,7 @@ from nntorch.ops.pointwise import MUL, copy
 from nntorch.ops.table import Axis, Builder, Thunks, kernel
 from nntorch.program import Call, Origin, Program, Ref, Storage
 from nntorch.runtime.swap import SWAP_FROM, Region
-from nntorch.updates.rules import RULES, Group, Rule
+from nntorch.updates.rules import RULES, Rule
 
 #: Moves what is not in the swap file yet, as `Session.swap_out` does.
 SwapOut = Callable[[Mapping[Storage, Tensor | None]], Mapping[Storage, Region]]
@@ -66,17 +66,12 @@ class Updates:
     rule: Rule
     device: torch.device
     slots: list[Slot] = field(default_factory=list)
-    #: The groups as this step's updates see them.
-    groups: Sequence[Group] = ()
     #: Each slot's count of updates, this step's included, where the kernels can read it.
     steps: Sequence[Tensor] = ()
-    #: The numbers that this step's kernels get from the groups, on a GPU.
-    constants: Hashable = None
     _counters: list[Tensor] = field(default_factory=list)
     _numbers: Sequence[Any] = ()
     _elsewhere: list[Tensor] = field(default_factory=list)
     _mirror: tuple[Tensor, Sequence[Tensor]] | None = None
-    _rates: list[Tensor] = field(default_factory=list)
 
     def is_current(self) -> bool:
         """Whether the state is still the tensors that were bound. `load_state_dict` replaces them."""
@@ -125,14 +120,6 @@ class Updates:
         self.slots.append(Slot(weight, group, {key: moment.storage for key, moment in moments.items()}))
         return moments
 
-    def _rates_on_device(self) -> None:
-        """A CUDA graph has numbers baked in, so the rate, which schedulers change at every step, becomes a tensor."""
-        if not self._rates:
-            self._rates = [torch.zeros((), dtype=torch.float32, device=self.device) for _ in self.groups]
-        for group, rate in zip(self.groups, self._rates, strict=True):
-            rate.fill_(group["lr"])
-        self.groups = [{**group, "lr": rate} for group, rate in zip(self.groups, self._rates, strict=True)]
-
     def _count(self, change: int) -> None:
         # Through numpy, since torch takes as long over these few numbers as over the update of a small weight.
         for number in self._numbers:
@@ -152,13 +139,6 @@ class Updates:
         return self._mirror[1]
 
     def __enter__(self) -> None:
-        self.groups = self.optimizer.param_groups
-        if self.device.type == "cuda":
-            narrow = all(slot.weight.dtype != torch.float64 for slot in self.slots)
-            if narrow:
-                self._rates_on_device()
-            skipped = ("params", "lr") if narrow else ("params",)
-            self.constants = repr([[value for key, value in g.items() if key not in skipped] for g in self.groups])
         if not self._counters:
             self.steps = [_ONE] * len(self.slots)
             return
@@ -210,7 +190,9 @@ def _outermost(call: Call) -> Iterable[Axis]:
 def update(weight: Tensor, grad: Tensor, moments: list[Tensor], updates: Updates, index: int) -> Thunks:
     slot, apply = updates.slots[index], updates.rule.update
     weight, grad, *moments = map(_flat, (weight, grad, *moments))
-    yield lambda: apply(updates.groups[slot.group], weight, grad, moments, updates.steps[index], slot.first)
+    yield lambda: apply(
+        updates.optimizer.param_groups[slot.group], weight, grad, moments, updates.steps[index], slot.first
+    )
 
 
 @kernel(axes=lambda call: [Axis({"grad": dim}, [None], combine=torch.hypot) for dim in range(call["grad"].ndim)])
@@ -278,7 +260,14 @@ def update_from_grads(optimizer: Optimizer, rule: Rule, swap_out: SwapOut | None
             regions = [region for tensor in tensors if swap_out and (region := Region.holding(tensor))]
             size = _PIECE if regions else max(weight.numel(), 1)
             for piece, piece_grad, *moments in zip(*(_flat(tensor).split(size) for tensor in tensors), strict=True):
-                rule.update(updates.groups[slot.group], piece, piece_grad, moments, updates.steps[index], slot.first)
+                rule.update(
+                    updates.optimizer.param_groups[slot.group],
+                    piece,
+                    piece_grad,
+                    moments,
+                    updates.steps[index],
+                    slot.first,
+                )
                 for region in regions:
                     region.release()
     torch.autograd.graph.increment_version([weight for weight, _ in weights])

@@ -14,7 +14,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import nntorch
 from nntorch.layers.base import as_tuple
-from nntorch.runtime.replay import can_replay
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a torch that is built for CUDA")
 
@@ -101,7 +100,6 @@ def test_swapping_lowers_the_least_budget_and_leaves_the_state_on_the_device(acc
     plan, weights = step.plan_for(*batch), sum(weight.nbytes for weight in model.parameters())
     assert {"swap_out", "swap_in"} <= kernels(plan)
     assert plan.parts["weight"] == weights and plan.parts["optimizer_state"] >= 2 * weights
-    assert not can_replay(step._session._all()[0].planned)
 
 
 def test_fake_weights_are_not_trained():
