@@ -22,6 +22,7 @@ demo: $(INSTALLED)
 	$(BIN)/python -m nntorch.demo
 
 benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks.others
 	$(BIN)/python -m benchmarks.run --sweep 5
 
 $(BIN)/python:

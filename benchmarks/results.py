@@ -14,7 +14,8 @@ from benchmarks.measure import Measurement
 
 def _this_machine() -> str:
     cores = len(os.sched_getaffinity(0))
-    return f"{cores} {platform.machine()} cores, Python {platform.python_version()}, torch {torch.__version__}"
+    kind = f"{platform.machine()} cores with {torch.backends.cpu.get_cpu_capability()}"
+    return f"{cores} {kind}, Python {platform.python_version()}, torch {torch.__version__}"
 
 
 @dataclass

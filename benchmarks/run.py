@@ -16,13 +16,14 @@ from benchmarks import tradeoff
 from benchmarks.measure import MIB, ROOT, MeasurementError, measure, minimum_bytes
 from benchmarks.results import Results
 from benchmarks.tables import markdown
-from benchmarks.targets import LARGE, PEAK_WITH_SWAP, judge
+from benchmarks.targets import CONVOLUTIONAL, LARGE, PEAK_WITH_SWAP, judge
 from benchmarks.workloads import FULL
 
 
 def default_recipes(workload: str) -> list[str]:
     recipes = ["eager", "tuned", "compiled", "nntorch", "nntorch-loop"]
     recipes += ["lean", "nntorch:min"] if workload in LARGE else []
+    recipes += ["nntorch-loop:min"] if workload in CONVOLUTIONAL else []
     return recipes + (["nntorch-swap:min"] if workload in PEAK_WITH_SWAP else [])
 
 

@@ -15,6 +15,7 @@ STOCK_TOOLS = {"lstm": 98, "resnet18": 440, "mobilenet_v2": 668, "distilbert": 1
 BY_HAND = {"lstm": 51, "resnet18": 219, "mobilenet_v2": 179, "distilbert": 124, "gpt2": 118}
 PEAK_WITH_SWAP = {"distilbert": 350, "gpt2": 500}
 LARGE = tuple(STOCK_TOOLS)
+CONVOLUTIONAL = ("resnet18", "mobilenet_v2")
 
 _RELATIONS = {"<": operator.lt, "≤": operator.le, ">": operator.gt, "≥": operator.ge}
 
@@ -64,7 +65,7 @@ def _prediction_error(measurement: Measurement) -> float:
 
 def _speed(results: Results) -> Iterator[Target]:
     over_eager = _each(results, FULL, "nntorch eager", _speedup)
-    vision = _each(results, ["mlp", "lenet", "resnet18", "mobilenet_v2"], "nntorch eager", _speedup)
+    vision = _each(results, ["mlp", "lenet", *CONVOLUTIONAL], "nntorch eager", _speedup)
     over_best = _each(results, FULL, "nntorch tuned compiled", _speedup)
     yield Target("Speed-up over eager", ">", 1, over_eager)
     yield Target("Speed-up over eager, image models", "≥", 1.5, vision)
@@ -97,6 +98,8 @@ def _budgets(results: Results) -> Iterator[Target]:
     yield Target('"min": step time over eager\'s', "≤", 1.5, _mean(slowdown))
     yield Target('"min" with swap: peak over 500 MiB (gpt2) or 350 MiB (distilbert)', "≤", 1, swapped)
     yield Target('"min" with swap: step time over eager\'s', "≤", 2, swap_slowdown)
+    looped = _each(results, CONVOLUTIONAL, "nntorch-loop:min lean", lambda ours, lean: ours.working / lean.working)
+    yield Target('nntorch.compile at "min": working memory over lean\'s', "<", 1, looped)
     planning = {
         f"{m.workload} {m.recipe}": m.first_s - m.ms / 1000
         for m in results.measurements
