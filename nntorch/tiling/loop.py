@@ -53,11 +53,14 @@ class Unit:
         self.price = price
         self.spans = price.cut.spans if price.cut else {}
         self.is_loop = len(calls) > 1 or price.tiles > 1
-        self.label = "loop" if len(calls) > 1 else calls[0].kernel.name.removeprefix("aten.")
+        self.kernels = "+".join(dict.fromkeys(call.kernel.name.removeprefix("aten.") for call in calls))
+        self.label = "loop" if len(calls) > 1 else self.kernels
+        #: The storages that never exist whole, those that fusing leaves in registers included.
+        self.tiled = local if self.is_loop else frozenset()
         self.calls, self.axes = calls, axes = fuse(calls, axes, local)
         self._parts: dict[Ref, Ref] = {}
         written = dict.fromkeys(ref.storage for call in calls for ref in call.results)
-        self.local = local.intersection(written) if self.is_loop else frozenset()
+        self.local = self.tiled.intersection(written)
         self.writes = [storage for storage in written if storage not in self.local]
         self.reads = [s for s in dict.fromkeys(r.storage for c in calls for r in c.inputs) if s not in written]
         self.mutates = [s for s in dict.fromkeys(r.storage for c in calls for r in c.mutated) if s not in written]
