@@ -10,6 +10,8 @@ from torch._prims_common import suggest_memory_format
 aten = torch.ops.aten
 
 _NORMS = (aten.native_batch_norm.default, aten.native_layer_norm.default, aten.native_group_norm.default)
+_RESIZES = (aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default)
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _BATCH_NORM_BACKWARDS = (aten.native_batch_norm_backward.default, aten.cudnn_batch_norm_backward.default)
 
 
@@ -29,17 +31,29 @@ def run_corrected(op: Any, named: dict[str, Any], args: list[Any], kwargs: dict[
         dtype = next(vectors, named["input"]).dtype
         return _laid_out(op, named, result[0]), *(statistic.to(dtype) for statistic in result[1:])
     if op is aten.roll.default and named["dims"] and result.device.type == "cpu":
-        return result.contiguous(memory_format=suggest_memory_format(named["self"]))
+        return _rolled(named["self"], named["shifts"], named["dims"]) if result.numel() else result
+    if op in _RESIZES and result.device.type == "cpu":
+        return torch.empty_like(result, memory_format=suggest_memory_format(named["self"]))
     if op is aten.log_sigmoid_forward.default and result[0].device.type == "cpu":
-        return result[0].contiguous(), result[1].contiguous()
+        return tuple(each.new_empty(each.shape) for each in result)
     return result
 
 
 def _laid_out(norm: Any, named: dict[str, Any], out: Tensor) -> Tensor:
     """Random draws fill memory in order, so the layout decides which elements a later dropout hits."""
     if norm is aten.native_layer_norm.default:
-        return out
-    return out.contiguous(memory_format=suggest_memory_format(named["input"]))
+        return out.new_empty(out.shape)
+    x = named["input"]
+    # Where a size is 1, strides may suggest one format and fit another. Batch norm then takes the one that fits.
+    fitting = filter(lambda f: x.is_contiguous(memory_format=f), _FORMATS if norm is _NORMS[0] else ())
+    return torch.empty_like(out, memory_format=next(fitting, suggest_memory_format(x)))
+
+
+def _rolled(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    """The real kernel joins two pieces, whose strides choose the layout."""
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = torch.cat(x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim) if x.ndim else x.clone()
+    return x
 
 
 def without_unread(op: Any, args: dict[str, Any]) -> dict[str, Any]:

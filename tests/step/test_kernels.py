@@ -223,6 +223,24 @@ def test_a_normalization_takes_a_16_bit_input_under_autocast(norm):
     assert_same_training(model, [[torch.randn(IMAGE)]] * 2, sgd, tolerance=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("function", "shape", "order"),
+    [
+        (lambda y: F.batch_norm(y, None, None, training=True), (2, 4, 3, 1), (0, 2, 1, 3)),
+        (lambda y: y.roll(1, 2), (2, 1, 4, 3), (0, 3, 1, 2)),
+        (lambda y: y.roll(1, 2), (2, 1, 4, 3), (1, 3, 0, 2)),
+        (lambda y: F.interpolate(y, scale_factor=2, mode="bilinear"), (2, 3, 4, 1), (0, 3, 1, 2)),
+    ],
+)
+def test_dropout_hits_the_same_elements_where_a_size_of_one_leaves_the_layout_open(function, shape, order):
+    def model(x, w):
+        y = function((x * w).permute(order))
+        return F.dropout(y).sum() * F.dropout(F.conv2d(y, y.new_ones(3, y.shape[1], 2, 2), padding=1)).sin().mean()
+
+    model, batch = moved(Function(model, shape), [torch.randn(shape)])
+    assert_same_training(model, [batch] * 2, sgd, tolerance=1e-9)
+
+
 @pytest.mark.parametrize("order", [(0, 3, 1, 2), (0, 1, 3, 2)])
 @pytest.mark.parametrize(
     "function",
