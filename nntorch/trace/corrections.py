@@ -1,16 +1,23 @@
 """Where torch does something else on fake tensors than on real ones."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from nntorch.program import row_major
+from nntorch.trace.schema import is_random, written_names
 
 aten = torch.ops.aten
 
 _NORMS = (aten.native_batch_norm.default, aten.native_layer_norm.default, aten.native_group_norm.default)
 _RESIZES = (aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default)
+_ELEMENTWISE = (aten.flip.default, aten._prelu_kernel.default)
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _BATCH_NORM_BACKWARDS = (aten.native_batch_norm_backward.default, aten.cudnn_batch_norm_backward.default)
 
@@ -36,7 +43,35 @@ def run_corrected(op: Any, named: dict[str, Any], args: list[Any], kwargs: dict[
         return torch.empty_like(result, memory_format=suggest_memory_format(named["self"]))
     if op is aten.log_sigmoid_forward.default and result[0].device.type == "cpu":
         return tuple(each.new_empty(each.shape) for each in result)
+    if (torch.Tag.pointwise in op.tags or op in _ELEMENTWISE) and _format_is_open(op, result, args):
+        return _as_in_miniature(op, args, kwargs, result)
     return result
+
+
+def _format_is_open(op: Any, result: Any, args: list[Any]) -> bool:
+    """Whether the stride of a dimension of size 1 may decide if a later convolution works in channels-last."""
+    if not isinstance(result, Tensor) or result.ndim not in (4, 5) or 1 not in result.shape or not result.numel():
+        return False
+    plain = all(arg.stride() == row_major(arg.shape) for arg in args if isinstance(arg, Tensor))
+    return result.device.type == "cpu" and not (plain or written_names(op) or is_random(op))
+
+
+def _as_in_miniature(op: Any, args: list[Any], kwargs: dict[str, Any], result: Tensor) -> Tensor:
+    """Ask the real kernel, with tensors whose sizes are at most 2 and whose strides are in the same order."""
+
+    def miniature(x: Tensor) -> Tensor:
+        steps = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and stride]
+        strides = [stride and 2 ** sum(step < stride for step in steps) for stride in x.stride()]
+        return torch.ones(2**x.ndim, dtype=x.dtype, device="cpu").as_strided([min(n, 2) for n in x.shape], strides)
+
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        small_args, small_kwargs = tree_map_only(Tensor, miniature, (args, kwargs))
+        real = op(*small_args, **small_kwargs)
+    if suggest_memory_format(real) == suggest_memory_format(result):
+        return result
+    dims = list(zip(result.shape, real.stride(), strict=True))
+    strides = [math.prod(size for size, step in dims if step < stride) for stride in real.stride()]
+    return result.new_empty_strided(result.shape, strides)
 
 
 def _laid_out(norm: Any, named: dict[str, Any], out: Tensor) -> Tensor:

@@ -230,6 +230,7 @@ def test_a_normalization_takes_a_16_bit_input_under_autocast(norm):
         (lambda y: y.roll(1, 2), (2, 1, 4, 3), (0, 3, 1, 2)),
         (lambda y: y.roll(1, 2), (2, 1, 4, 3), (1, 3, 0, 2)),
         (lambda y: F.interpolate(y, scale_factor=2, mode="bilinear"), (2, 3, 4, 1), (0, 3, 1, 2)),
+        (F.gelu, (2, 3, 4, 1), (0, 3, 1, 2)),
     ],
 )
 def test_dropout_hits_the_same_elements_where_a_size_of_one_leaves_the_layout_open(function, shape, order):
