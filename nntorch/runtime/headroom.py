@@ -29,7 +29,7 @@ class Growth:
     """How much more the process holds than when its allocator last gave back the blocks that it kept for later."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._floor = device, 0
         self.trim()
 
     def nbytes(self) -> int:
