@@ -70,7 +70,8 @@ def launch(
     packed = array("q", (tasks, *numbers))
 
     def run() -> None:
-        threads = min(torch.get_num_threads(), tasks)
+        # All threads or one: GNU OpenMP ends those that a team leaves out, and torch's next op starts them again.
+        threads = torch.get_num_threads() if tasks > 1 else 1
         # Addresses are read anew, because `share_memory_` moves a storage's bytes and leaves its tensors as they are.
         entry(packed.buffer_info()[0], _SCRATCH.address(threads), threads, *map(Tensor.data_ptr, tensors))
 
@@ -138,7 +139,8 @@ def _work(
     scratch = pointer(_SCRATCHES, code.real, thread * SCRATCH_BYTES)
     pointers = [pointer(_TENSORS + position, _ELEMENTS[dtype]) for position, dtype in enumerate(dtypes)]
     # In order, as torch divides its work, so that each thread finds what it wrote last in its own cache.
-    first = tasks * thread // team
-    with code.loop(tasks * (thread + 1) // team - first) as task:
+    busy = team.min(tasks).max(1)
+    first = tasks * thread // busy
+    with code.loop((tasks * (thread + 1) // busy).min(tasks) - first) as task:
         kernel(code, *options, first + task, scratch, *pointers, *numbers)
     code.builder.ret_void()

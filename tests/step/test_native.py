@@ -2,7 +2,9 @@
 
 import dataclasses
 import random
+from functools import partial
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -168,6 +170,19 @@ def test_a_chain_follows_any_strides_and_stays_inside_its_result():
         evaluate(out, [x, y], [0.5], terms)()
         assert torch.equal(out, x * y + 0.5)
         assert frame.isnan().sum() == frame.numel() - out.numel()
+
+
+def test_a_kernel_with_fewer_tasks_than_threads_leaves_torchs_threads_alive(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
+    x, out, large = torch.randn(1 << 15), torch.empty(1 << 15), torch.zeros(1 << 18)
+    negate, seen = evaluate(out, [x], [], (Term("neg", (("self", 0),), ()),)), []
+    for _ in range(2):
+        negate()
+        large.add_(1)
+        seen.append({thread.id for thread in psutil.Process().threads()})
+    assert seen[1] <= seen[0]
+    assert torch.equal(out, -x)
 
 
 @pytest.mark.usefixtures("fine_tiles", "_width", "_threads")
