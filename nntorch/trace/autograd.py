@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils.weak import WeakIdKeyDictionary
 
 _version = attrgetter("_version")
-_SHADOWS = WeakIdKeyDictionary()
+#: By the id of the buffer, since `swap_tensors` refuses a tensor that has a weak reference.
+_SHADOWS: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 #: `torch.inference_mode()`, at a third of the cost.
 inference_mode = partial(torch._C._InferenceMode, True)
 
@@ -66,9 +66,9 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def shadow(buffer: Tensor) -> Tensor:
-    """A tensor whose version counts the changes to `buffer` that autograd is not told of."""
+    """A tensor whose version counts the changes to `buffer` that autograd is not told of. Keep both or neither."""
     with torch.inference_mode(False):
-        return _SHADOWS.setdefault(buffer, torch.empty(0))
+        return _SHADOWS.setdefault(id(buffer), torch.empty(0))
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:

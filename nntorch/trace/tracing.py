@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.stateless import _reparametrize_module
 
 from nntorch.errors import TraceError
@@ -62,6 +63,15 @@ class Trace:
         self.mutated = {ref.storage for call in calls for ref in call.mutated if ref.storage.external}
         draws = (call for call in calls if call.kernel.random(call))
         self.generators = {call.args.get("generator") or _device_of(call.results + call.inputs) for call in draws}
+
+    def count_batches(self, model: nn.Module) -> None:
+        """Outside a plan, a batch norm changes its statistics with no new version. Only its batch count gets one."""
+        refs = {id(tensor): ref for tensor, ref in self.touched}
+        for module in model.modules():
+            if isinstance(module, _BatchNorm) and module.num_batches_tracked is not None:
+                read = [refs[id(each)] for each in (module.running_mean, module.running_var) if id(each) in refs]
+                self.counters += [module.num_batches_tracked] * len(read)
+                self.counted += read
 
     @property
     def lacks_data(self) -> bool:
@@ -183,6 +193,7 @@ def guarded_trace(
         finally:
             FakeTensorMode.cache_clear()  # It would keep an entry for every op at every shape.
     trace.guard = guard
+    trace.count_batches(model)
     return trace
 
 
