@@ -2,9 +2,10 @@
 
 import logging
 import math
+import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -41,6 +42,8 @@ _MAX_GUARDS, _MAX_BRANCHES = 4, 8
 _RETRACES_TO_WARN = 8
 #: Without a budget, a shape runs as plain PyTorch if it is expected to take at most this share of the free memory.
 _COMFORTABLE = 2 / 3
+#: A trace sets torch's global module hooks, which the guards of every other model watch.
+_TRACING = threading.RLock()
 
 #: A batch's signature, followed by whatever else a plan is made for.
 Key = tuple[Any, ...]
@@ -170,16 +173,19 @@ class Session(Generic[E]):
     def entry(self, key: Key, trace: Callable[[], T], plan: Callable[[T], E], wrong: Collection[E] = ()) -> E:
         """A valid entry other than those in `wrong`, made if there is none."""
         variants = self._use(key)
-        for entry in reversed(variants) if len(wrong) < _MAX_BRANCHES else ():
-            if entry not in wrong and entry.is_valid():
+        if entry := _valid(variants, wrong):
+            return entry
+        with _TRACING:
+            if entry := _valid(variants, wrong):  # Another thread's trace was all that had changed.
                 return entry
-        if variants:
-            changed = "a tensor value that the forward branches on" if wrong else variants[-1].trace.guard.changed()
-            self._report(changed or "a weight's shape, type, device or requires_grad")
-        self.make_room()
-        self._traces += 1
-        with tidying(everything=self._traces % _TRACES_PER_FULL_COLLECTION == 1):
-            return self._made(key, variants, trace(), plan)
+            if variants:
+                branch = "a tensor value that the forward branches on"
+                changed = branch if wrong else variants[-1].trace.guard.changed()
+                self._report(changed or "a weight's shape, type, device or requires_grad")
+            self.make_room()
+            self._traces += 1
+            with tidying(everything=self._traces % _TRACES_PER_FULL_COLLECTION == 1):
+                return self._made(key, variants, trace(), plan)
 
     def _made(self, key: Key, variants: list[E], traced: T, plan: Callable[[T], E]) -> E:
         for entry in variants:
@@ -312,6 +318,13 @@ class Session(Generic[E]):
         if self._retraces == _RETRACES_TO_WARN:
             advice = "Keep a value that changes at every step in a tensor, or pass it as a tensor argument."
             warnings.warn(f"Every step is being planned again, because this changes: {change}. {advice}", stacklevel=5)
+
+
+def _valid(variants: Sequence[E], wrong: Collection[E]) -> E | None:
+    for entry in reversed(variants) if len(wrong) < _MAX_BRANCHES else ():
+        if entry not in wrong and entry.is_valid():
+            return entry
+    return None
 
 
 def _fills_storage(tensor: Tensor | None) -> bool:

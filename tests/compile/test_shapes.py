@@ -1,8 +1,10 @@
 """Batches of many shapes."""
 
+import copy
 import gc
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -196,9 +198,40 @@ def test_growing_shapes_are_all_planned_under_a_budget_and_old_plans_go(monkeypa
     assert count(Pool) == 0
 
 
-def test_statistics_that_change_before_the_backward_of_a_forward_in_eval_mode_are_noticed():
-    model = nntorch.compile(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh()))
+@pytest.mark.parametrize("changer", ["a plan", "a rare shape", "the original"])
+def test_statistics_that_change_before_the_backward_of_a_forward_in_eval_mode_are_noticed(changer):
+    original = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh())
+    model = nntorch.compile(original)
+    for count in range(5, 11) if changer == "a rare shape" else ():
+        model(randn(count, 6))
     waiting = model.eval()(randn(4, 6))
-    model.train()(randn(4, 6))
+    (original if changer == "the original" else model).train()(randn(4, 6))
+    assert (model.plan is None) == (changer == "a rare shape")
     with pytest.raises(RuntimeError, match="running_"):
         waiting.sum().backward()
+
+
+def test_buffers_can_still_be_swapped():
+    original = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))
+    model, x = nntorch.compile(original).eval(), randn(4, 6)
+    with torch.no_grad():
+        model(x)
+        torch.utils.swap_tensors(original[1].running_mean, randn(6))
+        torch.testing.assert_close(model(x), original.eval()(x))
+
+
+def test_models_in_separate_threads_trace_once_for_each_shape_and_train_as_plain_ones(caplog):
+    def losses(step):
+        return [step(batch).detach() for batch in batches]
+
+    def plain(model):
+        return plain_step(model, torch.optim.SGD(model.parameters(), lr=0.01))
+
+    batches = [randn(3, length, 6) for length in (4, 5, 6) for _ in range(10)]
+    models = [Module(over_positions).eval() for _ in range(3)]  # Dropout would share one generator.
+    copies = copy.deepcopy(models)
+    steps = [nntorch.TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.01)) for model in models]
+    with caplog.at_level("INFO", "nntorch"), ThreadPoolExecutor(3) as threads:
+        found = list(threads.map(losses, steps))
+    assert "Planning again" not in caplog.text
+    torch.testing.assert_close(found, [losses(plain(each)) for each in copies])
