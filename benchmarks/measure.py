@@ -49,8 +49,9 @@ class MeasurementError(RuntimeError):
 
 
 def measure(workload: str, recipe: str) -> Measurement:
-    environment = RECIPES[recipe.partition(":")[0]].environment
-    return Measurement(**json.loads(_in_new_process("_measure_here", [workload, recipe], environment)))
+    with tempfile.TemporaryDirectory() as empty:  # Or torch.compile's first step would depend on earlier runs.
+        environment = {"TORCHINDUCTOR_CACHE_DIR": empty, **RECIPES[recipe.partition(":")[0]].environment}
+        return Measurement(**json.loads(_in_new_process("_measure_here", [workload, recipe], environment)))
 
 
 def minimum_bytes(workload: str) -> int:

@@ -18,7 +18,7 @@ import nntorch
 from benchmarks.recipes import RECIPES, Job, Step
 from benchmarks.workloads import OTHERS, build
 
-_ROUNDS = 3
+_ROUNDS = 5
 
 
 def _validation(job: Job, wrap: Callable[..., Callable[..., object]] = lambda model: model) -> Step:

@@ -19,9 +19,12 @@ def markdown(results: Results) -> str:
     def peak(measurement: Measurement) -> str:
         return str(measurement.peak) + ("" if measurement.predicted is None else f" ({measurement.predicted})")
 
+    def working(measurement: Measurement) -> object:
+        return "" if "swap" in measurement.recipe else measurement.working  # Its state is in a file.
+
     sections = {
         "Milliseconds a step (speed-up over eager)": _by_recipe(results, time),
-        "Working memory in MiB: the peak above weights and optimizer state": _by_recipe(results, lambda m: m.working),
+        "Working memory in MiB: the peak above weights and optimizer state": _by_recipe(results, working),
         "Peak in MiB (planned)": _by_recipe(results, peak),
         "Seconds to the end of the first step": _by_recipe(results, lambda m: m.first_s),
         "Targets": _table(["quantity", "target", "worst", "verdict"], [_verdict(target) for target in judge(results)]),
